@@ -1,0 +1,29 @@
+// A batch of matrix products, summed in float32: out = a @ b + bias.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace mxops {
+
+struct MatrixBatch {
+  void* data;
+  DType dtype;
+  int64_t batch_stride, row_stride, column_stride;
+
+  MatrixBatch transposed() const { return {data, dtype, batch_stride, column_stride, row_stride}; }
+};
+
+struct Gemm {
+  int64_t batch, m, n, k;
+  MatrixBatch a, b, out;
+  MatrixBatch bias;  // absent if its data is null
+
+  Gemm transposed() const {
+    return {batch, n, m, k, b.transposed(), a.transposed(), out.transposed(), bias.transposed()};
+  }
+};
+
+// Defined by each back end. No size is 0, except perhaps k.
+void run_gemm(const Gemm& gemm);
+
+}  // namespace mxops

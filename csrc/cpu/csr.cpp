@@ -1,0 +1,221 @@
+#include "cpu/csr.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "cpu/runtime.h"
+#include "cpu/staging.h"
+
+namespace mxops {
+namespace {
+
+constexpr int64_t kBatch = 2048;  // entries widened, or results narrowed, at a time
+constexpr int64_t kMinParallelEntries = 16384;
+
+// A double holds any sum or square of narrower floats as it is.
+struct PlainTotal {
+  double sum = 0;
+  template <int power>
+  void add(double x) {
+    sum += power == 2 ? x * x : x;
+  }
+  void merge(const PlainTotal& other) { sum += other.sum; }
+  bool restart_in_range() { return false; }
+  double value() const { return sum; }
+  double scale() const { return 1; }
+};
+
+template <int kPower>
+struct RangedTotal {
+  RangedSum<double, kPower> ranged{{}, 1};
+  template <int power>
+  void add(double x) {
+    x *= ranged.scale;
+    ranged.sum.add(power == 2 ? x * x : x);
+  }
+  void merge(const RangedTotal& other) { ranged.merge(other.ranged); }
+  // If the total is out of range, empties it and picks the scale for another pass.
+  bool restart_in_range() {
+    const double safe = ranged.safe_scale();
+    if (safe == ranged.scale) return false;
+    ranged = {{}, safe};
+    return true;
+  }
+  double value() const { return ranged.sum.value(); }
+  double scale() const { return ranged.scale; }
+};
+
+template <class Index, class Total, int power>
+class Reducer {
+ public:
+  Reducer(const Csr& matrix, SumKind kind, const Strided& result)
+      : matrix_(matrix),
+        kind_(kind),
+        result_(result),
+        worth_threads_(matrix.entries + matrix.rows >= kMinParallelEntries) {}
+
+  void reduce_each_row() const {
+    const Index* const starts = static_cast<const Index*>(matrix_.row_starts);
+    parallel_for(ceil_div(matrix_.rows, kRowsPerTask), worth_threads_,
+                 [&](int64_t begin, int64_t end) {
+                   Values values(*this);
+                   emit(begin * kRowsPerTask, std::min(end * kRowsPerTask, matrix_.rows),
+                        matrix_.columns, [&](int64_t row) {
+                          Total total;
+                          const auto pass = [&]() MX_LAMBDA {
+                            values.each(starts[row], starts[row + 1],
+                                        [&](int64_t, double x) { total.template add<power>(x); });
+                          };
+                          pass();
+                          if (total.restart_in_range()) pass();
+                          return total;
+                        });
+                 });
+  }
+
+  // Each part of the entries has its own totals; their number depends on the shape alone.
+  void reduce_each_column() const {
+    const Index* const column_of = static_cast<const Index*>(matrix_.column_of);
+    const int64_t columns = matrix_.columns, entries = matrix_.entries;
+    const int64_t room = entries / std::max(2 * columns, kMinParallelEntries);
+    const int64_t parts = room >= 32 ? 8 : room >= 2 ? 2 : 1;
+    const auto bytes = std::make_unique_for_overwrite<char[]>(parts * columns * sizeof(Total));
+    prefer_huge_pages(bytes.get(), parts * columns * sizeof(Total));
+    Total* const totals = reinterpret_cast<Total*>(bytes.get());
+
+    parallel_for(parts, worth_threads_, [&](int64_t begin, int64_t end) {
+      Values values(*this);
+      for (int64_t part = begin; part < end; ++part) {
+        Total* const own = totals + part * columns;
+        std::uninitialized_fill_n(own, columns, Total{});
+        const auto pass = [&]() MX_LAMBDA {
+          values.each(part * entries / parts, (part + 1) * entries / parts,
+                      [&](int64_t i, double x) { own[column_of[i]].template add<power>(x); });
+        };
+        pass();
+        if constexpr (!std::is_same_v<Total, PlainTotal>) {
+          if (restart_any(own, columns)) pass();
+        }
+      }
+    });
+    parallel_for(columns, worth_threads_, [&](int64_t begin, int64_t end) {
+      emit(begin, end, matrix_.rows, [&](int64_t column) {
+        Total total = totals[column];
+        for (int64_t part = 1; part < parts; ++part) total.merge(totals[part * columns + column]);
+        return total;
+      });
+    });
+  }
+
+ private:
+  static constexpr int64_t kRowsPerTask = 16;
+
+  // A moving window of the values as doubles, made absolute for the 1-norm.
+  class Values {
+   public:
+    explicit Values(const Reducer& reducer) : reducer_(reducer) {}
+
+    template <class F>
+    MX_INLINE void each(int64_t i, int64_t end, F f) {
+      while (i < end) {
+        if (i < first_ || i >= end_) refill(i);
+        for (const int64_t stop = std::min(end, end_); i < stop; ++i) f(i, window_[i - first_]);
+      }
+    }
+
+   private:
+    void refill(int64_t first) {
+      const Csr& matrix = reducer_.matrix_;
+      first_ = first;
+      end_ = std::min(first + kBatch, matrix.entries);
+      const Strided all{const_cast<void*>(matrix.values), matrix.value_dtype, 0, 1};
+      stage_in(all.at(0, first), 1, end_ - first, window_, 0);
+      if (reducer_.kind_ != SumKind::kNorm1) return;
+      for (int64_t i = 0; i < end_ - first; ++i) window_[i] = std::abs(window_[i]);
+    }
+
+    const Reducer& reducer_;
+    int64_t first_ = 0, end_ = 0;
+    double window_[kBatch];
+  };
+
+  // If any total is out of range, empties them all for another pass.
+  bool restart_any(Total* totals, int64_t count) const {
+    bool needed = false;
+    for (int64_t i = 0; i < count && !needed; ++i) needed = Total(totals[i]).restart_in_range();
+    for (int64_t i = 0; i < count && needed; ++i) {
+      if (!totals[i].restart_in_range()) totals[i] = Total{};
+    }
+    return needed;
+  }
+
+  template <class F>
+  void emit(int64_t begin, int64_t end, int64_t extent, F total_of) const {
+    const double divisor = kind_ == SumKind::kMean ? extent : 1;
+    double results[kBatch];
+    for (int64_t first = begin; first < end; first += kBatch) {
+      const int64_t count = std::min(kBatch, end - first);
+      for (int64_t i = 0; i < count; ++i) {
+        const Total total = total_of(first + i);
+        results[i] =
+            (power == 2 ? std::sqrt(total.value()) : total.value() / divisor) / total.scale();
+      }
+      stage_out(result_.at(0, first), 1, count, results, 0);
+    }
+  }
+
+  const Csr& matrix_;
+  const SumKind kind_;
+  const Strided result_;
+  const bool worth_threads_;
+};
+
+template <class F>
+bool holds_for_all(int64_t count, F holds) {
+  std::atomic<bool> all = true;
+  parallel_for(count, count >= 8 * kMinParallelEntries, [&](int64_t begin, int64_t end) {
+    int failures = 0;
+    for (int64_t i = begin; i < end; ++i) failures |= !holds(i);
+    if (failures) all = false;
+  });
+  return all;
+}
+
+using IndexTypes = Types<int32_t, int64_t>;
+
+}  // namespace
+
+bool is_well_formed(const Csr& matrix) {
+  bool well_formed = false;
+  visit(IndexTypes{}, matrix.index_dtype, [&]<class Index>(Index) {
+    const Index* const starts = static_cast<const Index*>(matrix.row_starts);
+    const Index* const column_of = static_cast<const Index*>(matrix.column_of);
+    const Index last = std::min<int64_t>(matrix.columns - 1, kLargest<Index>);
+    well_formed =
+        starts[0] == 0 && starts[matrix.rows] == matrix.entries &&
+        holds_for_all(matrix.rows, [=](int64_t i) { return starts[i] <= starts[i + 1]; }) &&
+        holds_for_all(matrix.entries,
+                      [=](int64_t i) { return (column_of[i] >= 0) & (column_of[i] <= last); });
+  });
+  return well_formed;
+}
+
+bool reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType result_dtype) {
+  if (!is_well_formed(matrix)) return false;
+  const bool needs_range = matrix.value_dtype == DType::kDouble || result_dtype == DType::kDouble;
+  visit(IndexTypes{}, matrix.index_dtype, [&]<class Index>(Index) {
+    const auto reduce = [&]<class Total, int power>(Total, std::integral_constant<int, power>) {
+      const Reducer<Index, Total, power> reducer(matrix, kind, {result, result_dtype, 0, 1});
+      axis == 0 ? reducer.reduce_each_column() : reducer.reduce_each_row();
+    };
+    const auto with_power = [&](auto power) {
+      needs_range ? reduce(RangedTotal<power>{}, power) : reduce(PlainTotal{}, power);
+    };
+    kind == SumKind::kNorm2 ? with_power(std::integral_constant<int, 2>{})
+                            : with_power(std::integral_constant<int, 1>{});
+  });
+  return true;
+}
+
+}  // namespace mxops

@@ -1,0 +1,288 @@
+// The SIMD layer. Kernels see compiler vectors, whose operators match those of a CUDA scalar;
+// at::vec supplies the arithmetic that has no operator. Only this file knows the instruction set.
+#pragma once
+
+#include <ATen/cpu/vec/vec.h>
+
+#include <utility>
+
+#include "math/lanes.h"
+
+// Tests set this to run the 512-bit loop shapes on a processor that lacks AVX-512.
+#ifndef MX_VECTOR_BYTES
+#if defined(__AVX512F__)
+#define MX_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define MX_VECTOR_BYTES 32
+#else
+#define MX_VECTOR_BYTES 16
+#endif
+#endif
+
+#if MX_VECTOR_BYTES == 64 && defined(__AVX512F__)
+#define MX_AVX512 1
+#elif MX_VECTOR_BYTES == 32 && defined(__AVX2__)
+#define MX_AVX2 1
+#elif MX_VECTOR_BYTES == 16 && defined(__aarch64__)
+#define MX_NEON 1
+#endif
+
+namespace mxops {
+
+inline constexpr int kVectorBytes = MX_VECTOR_BYTES;
+#if MX_VECTOR_BYTES == 64 || MX_NEON
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr int kVectorRegisters = 16;
+#endif
+// Without AVX2, x86 has only an array of scalars in at::vec.
+#if MX_AVX512 || MX_AVX2 || MX_NEON
+inline constexpr bool kAtenIsVectorised = true;
+#else
+inline constexpr bool kAtenIsVectorised = false;
+#endif
+inline constexpr int kCacheLine = 64;
+
+template <class T, int count>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * count)));
+};
+
+template <class A>
+inline constexpr int kWidth = kVectorBytes / sizeof(A);
+template <class A>
+using Vec = typename VectorOf<A, kWidth<A>>::type;
+
+template <Vector V>
+struct Lanes<V> {
+  using Scalar = std::remove_cvref_t<decltype(V{}[0])>;
+  using Int = Vec<SameWidthInt<Scalar>>;
+  using Aten = at::vec::Vectorized<Scalar>;
+  static constexpr bool kAten = kAtenIsVectorised && std::is_floating_point_v<Scalar>;
+
+  static MX_INLINE Aten aten(V v) { return Aten::loadu(&v); }
+  static MX_INLINE V plain(Aten a) {
+    V v;
+    a.store(&v);
+    return v;
+  }
+
+  static MX_INLINE V fma(V a, V b, V c) {
+    if constexpr (kAten) return plain(at::vec::fmadd(aten(a), aten(b), aten(c)));
+    return a * b + c;
+  }
+  static MX_INLINE V sqrt(V a) {
+    if constexpr (kAten) return plain(aten(a).sqrt());
+    for (int i = 0; i < kWidth<Scalar>; ++i) a[i] = std::sqrt(a[i]);
+    return a;
+  }
+  static MX_INLINE V max(V a, V b) {
+    if constexpr (kAten) return plain(at::vec::clamp_min(aten(b), aten(a)));
+    return a > b ? a : b;
+  }
+  static MX_INLINE V max_or_nan(V a, V b) {
+    if constexpr (kAten) return plain(at::vec::maximum(aten(a), aten(b)));
+    return (a > b) | (a != a) ? a : b;
+  }
+};
+
+template <class V>
+MX_INLINE V load_bytes(const void* source) {
+  V v;
+  std::memcpy(&v, source, sizeof v);
+  return v;
+}
+
+template <class V>
+MX_INLINE void store_bytes(void* target, V v) {
+  std::memcpy(target, &v, sizeof v);
+}
+
+template <class I>
+MX_INLINE I lane_numbers() {
+  return []<int... i>(std::integer_sequence<int, i...>) {
+    return I{i...};
+  }(std::make_integer_sequence<int, kWidth<ScalarOf<I>>>{});
+}
+
+// GCC widens a vector in two halves; x86 has one instruction for each case.
+#if MX_AVX512
+#define MX_WIDEN(kind, from) _mm512_cvt##kind(from)
+#elif MX_AVX2
+#define MX_WIDEN(kind, from) _mm256_cvt##kind(from)
+#endif
+
+template <class A, class T>
+MX_INLINE Vec<A> widen(const T* source) {
+#ifdef MX_WIDEN
+  if constexpr (std::is_integral_v<A> && sizeof(T) < sizeof(A)) {
+    constexpr int bytes = kWidth<A> * sizeof(T);
+    typename VectorOf<long long, bytes <= 16 ? 2 : 4>::type packed{};
+    if constexpr (bytes == sizeof packed) {
+      packed = load_bytes<decltype(packed)>(source);
+    } else {
+      packed[0] = load_bytes<std::conditional_t<bytes == 4, uint32_t, uint64_t>>(source);
+    }
+    constexpr auto is = []<class From, class To>(From, To) {
+      return std::is_same_v<T, From> && std::is_same_v<A, To>;
+    };
+    if constexpr (is(uint8_t{}, int32_t{})) return Vec<A>(MX_WIDEN(epu8_epi32, packed));
+    if constexpr (is(int8_t{}, int32_t{})) return Vec<A>(MX_WIDEN(epi8_epi32, packed));
+    if constexpr (is(int16_t{}, int32_t{})) return Vec<A>(MX_WIDEN(epi16_epi32, packed));
+    if constexpr (is(uint16_t{}, int32_t{})) return Vec<A>(MX_WIDEN(epu16_epi32, packed));
+    if constexpr (is(uint8_t{}, int64_t{})) return Vec<A>(MX_WIDEN(epu8_epi64, packed));
+    if constexpr (is(int32_t{}, int64_t{})) return Vec<A>(MX_WIDEN(epi32_epi64, packed));
+  }
+#endif
+  return __builtin_convertvector(load_bytes<typename VectorOf<T, kWidth<A>>::type>(source), Vec<A>);
+}
+
+using FloatVec = Vec<float>;
+using WordVec = Vec<uint32_t>;
+
+// Stores the low 16 bits of each lane; the high ones must be zero.
+MX_INLINE void store_low_halves(void* target, WordVec words) {
+#if MX_AVX2
+  const __m256i v = __m256i(words);
+  store_bytes(target, _mm_packus_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
+#elif MX_AVX512
+  store_bytes(target, _mm512_cvtepi32_epi16(__m512i(words)));
+#else
+  store_bytes(target, __builtin_convertvector(words, VectorOf<uint16_t, kWidth<float>>::type));
+#endif
+}
+
+MX_INLINE WordVec load_halves(const void* source) {
+  return WordVec(widen<int32_t>(static_cast<const uint16_t*>(source)));
+}
+
+MX_INLINE FloatVec load_half(const Half* source) {
+#if MX_AVX512
+  return _mm512_cvtph_ps(load_bytes<__m256i>(source));
+#elif MX_AVX2
+  return _mm256_cvtph_ps(load_bytes<__m128i>(source));
+#elif MX_NEON
+  return vcvt_f32_f16(load_bytes<float16x4_t>(source));
+#else
+  // Scaling moves the exponent's bias, and normalises subnormals on the way.
+  const WordVec bits = load_halves(source), size = (bits & 0x7fff) << 13;
+  const FloatVec value = FloatVec(size) * 0x1p112f;
+  return FloatVec((value >= 65536.f ? size | 0x7f800000 : WordVec(value)) | (bits >> 15 << 31));
+#endif
+}
+
+MX_INLINE void store_half(Half* target, FloatVec v) {
+#if MX_AVX512
+  store_bytes(target, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif MX_AVX2
+  store_bytes(target, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif MX_NEON
+  store_bytes(target, vcvt_f16_f32(v));
+#else
+  const FloatVec size = magnitude(v);
+  const WordVec bits = WordVec(size);
+  const WordVec normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // Adding 1/2 rounds at the spacing of float16's subnormals.
+  const WordVec subnormal = WordVec(size + 0.5f) - (126u << 23);
+  const WordVec special = v != v ? WordVec{} + 0x7e00 : WordVec{} + 0x7c00;
+  const WordVec rounded = size < 0x1p-14f ? subnormal : size < 65536.f ? normal : special;
+  store_low_halves(target, rounded | (WordVec(v) >> 31 << 15));
+#endif
+}
+
+template <class A, class T>
+MX_INLINE Vec<A> load(const T* source) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return load_half(source);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return FloatVec(load_halves(source) << 16);
+  } else {
+    return widen<A>(source);
+  }
+}
+
+// Rounds to nearest, ties to even.
+template <class T, class V>
+MX_INLINE void store(T* target, V v) {
+  if constexpr (std::is_same_v<T, Half>) {
+    store_half(target, v);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const WordVec bits = WordVec(v);
+    store_low_halves(target, ((bits + 0x7fff + (bits >> 16 & 1)) | WordVec(v != v)) >> 16);
+  } else {
+    store_bytes(target,
+                __builtin_convertvector(v, typename VectorOf<T, kWidth<ScalarOf<V>>>::type));
+  }
+}
+
+template <class I>
+MX_INLINE bool any_lane(I mask) {
+  ScalarOf<I> all = 0;
+  for (int i = 0; i < kWidth<ScalarOf<I>>; ++i) all |= mask[i];
+  return all;
+}
+
+// Swaps a's lanes that have bit `span` set with b's that have it clear: one stage of a transpose.
+template <int span, class V>
+MX_INLINE void exchange(V& a, V& b) {
+  constexpr int width = kWidth<ScalarOf<V>>;
+  [&]<int... i>(std::integer_sequence<int, i...>) MX_LAMBDA {
+#ifdef __clang__
+#define MX_SHUFFLE(lanes) __builtin_shufflevector(a, b, (lanes)...)
+#else
+#define MX_SHUFFLE(lanes) __builtin_shuffle(a, b, IntOf<V>{(lanes)...})
+#endif
+    const V low = MX_SHUFFLE(i & span ? width + i - span : i);
+    b = MX_SHUFFLE(i & span ? width + i : i + span);
+    a = low;
+#undef MX_SHUFFLE
+  }(std::make_integer_sequence<int, width>{});
+}
+
+template <int span = 1, class V, int width>
+MX_INLINE void transpose(V (&rows)[width]) {
+  if constexpr (span < width) {
+    MX_UNROLL for (int i = 0; i < width; ++i) {
+      if (!(i & span)) exchange<span>(rows[i], rows[i + span]);
+    }
+    transpose<span * 2>(rows);
+  }
+}
+
+// A struct whose fields are all vectors, seen as an array of them.
+template <class A, class Struct>
+struct Fields {
+  static constexpr int kCount = sizeof(Struct) / kVectorBytes;
+  Vec<A> field[kCount];
+};
+
+// Every lane of the result is lane `lane` of `source`.
+template <class A, class Struct>
+MX_INLINE Struct spread_lane(const Struct& source, int lane) {
+  using All = Fields<A, Struct>;
+  const char* bytes = reinterpret_cast<const char*>(&source) + lane * sizeof(A);
+  All all;
+  MX_UNROLL for (int i = 0; i < All::kCount; ++i) {
+    all.field[i] = splat<Vec<A>>(load_bytes<A>(bytes + i * kVectorBytes));
+  }
+  return bits_as<Struct>(all);
+}
+
+// Lane i of the result is all the lanes of totals[i] merged, in the same order for every i.
+template <class A, class Monoid, int span = 1, class Total>
+MX_INLINE Total merge_lanes(Total (&totals)[kWidth<A>]) {
+  if constexpr (span < kWidth<A>) {
+    using All = Fields<A, Total>;
+    MX_UNROLL for (int i = 0; i < kWidth<A>; i += 2 * span) {
+      All a = bits_as<All>(totals[i]), b = bits_as<All>(totals[i + span]);
+      MX_UNROLL for (int f = 0; f < All::kCount; ++f) exchange<span>(a.field[f], b.field[f]);
+      totals[i] = bits_as<Total>(a);
+      Monoid::merge(totals[i], bits_as<Total>(b));
+    }
+    return merge_lanes<A, Monoid, span * 2>(totals);
+  } else {
+    return totals[0];
+  }
+}
+
+}  // namespace mxops

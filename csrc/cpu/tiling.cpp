@@ -1,0 +1,117 @@
+#include "cpu/tiling.h"
+
+#include <algorithm>
+
+#include "cpu/runtime.h"
+
+namespace mxops {
+namespace {
+
+constexpr int64_t kShortRow = 32;            // below this, rows are transposed into lanes
+constexpr int64_t kRereadBytes = 16 << 10;   // a tile that stays in L1 between passes
+constexpr int64_t kChunkBytes = 32 << 10;    // of a long row
+constexpr int64_t kStreamBytes = 128 << 10;  // a tile that is read once
+constexpr int64_t kMinRunBytes = 256;        // of neighbouring rows, for whole cache lines
+constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetcher to help
+constexpr int64_t kMaxParts = 32;
+constexpr int64_t kMinParallelElements = 16384;
+
+int longest_axis(const Problem& problem, int begin, int end) {
+  return std::max_element(problem.size + begin, problem.size + end) - problem.size;
+}
+
+void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
+  const int longest = longest_axis(problem, 0, problem.reduced);
+  const int widest = longest_axis(problem, problem.reduced, problem.axes);
+  const bool many_neighbours = problem.size[problem.reduced] >= op.width;
+  const bool rows_innermost = problem.rows_are_innermost();
+  tiling.axis = 0;
+  tiling.row_axis = problem.reduced;
+  if (!rows_innermost && many_neighbours) {
+    tiling.along = false;
+    if (problem.size[0] < 8) tiling.axis = longest;
+  } else if (problem.size[0] >= kShortRow) {
+    tiling.along = true;
+  } else if (problem.size[widest] < op.width && problem.size[longest] >= kShortRow) {
+    tiling.along = true;
+    tiling.axis = longest;
+  } else {
+    tiling.along = false;
+    if (!many_neighbours) tiling.row_axis = widest;
+  }
+}
+
+void size_along(const Problem& problem, const OpTraits& op, Tiling& tiling) {
+  const int64_t size = problem.size[tiling.axis], rows = problem.size[tiling.row_axis];
+  // Interleaved rows share cache lines, so a tile takes them all.
+  const int64_t together = problem.rows_are_innermost() ? 1 : std::min<int64_t>(rows, op.width);
+  const int64_t bytes = op.scalar_bytes * together;
+  const bool whole = op.scans_then_maps && size * bytes <= kTileBytes;
+  tiling.chunk_size = whole ? size : std::min(size, (op.rereads ? 1 : 2) * kChunkBytes / bytes);
+  const int64_t budget = op.rereads ? kRereadBytes : kStreamBytes;
+  tiling.tile_rows = std::max(together, budget / op.scalar_bytes / tiling.chunk_size);
+}
+
+void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, Tiling& tiling) {
+  const int64_t size = std::max<int64_t>(1, problem.size[tiling.axis]);
+  const int64_t rows = ceil_div<int64_t>(problem.size[tiling.row_axis], op.width) * op.width;
+  const int64_t capacity = kTileBytes / op.scalar_bytes;
+  if (problem.rows_are_innermost() && size < kShortRow) {
+    tiling.chunk_size = size;
+    tiling.tile_rows = kRereadBytes / 2 / op.scalar_bytes / size;
+  } else if (op.scans_then_maps &&
+             size * std::min(rows, kMinRunBytes / op.scalar_bytes) <= capacity) {
+    tiling.chunk_size = size;
+    const int64_t wanted = std::max(kRereadBytes / size, kGoodRunBytes) / op.scalar_bytes;
+    tiling.tile_rows = std::min(wanted, capacity / size);
+  } else {
+    tiling.tile_rows = std::min(rows, max_rows);
+    tiling.chunk_size = std::min({size, capacity / 2 / tiling.tile_rows, int64_t{2048}});
+  }
+}
+
+// Evens out the blocks of rows, and makes enough of them for the threads where it can.
+void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tiling& tiling) {
+  const int64_t rows = problem.size[tiling.row_axis], others = problem.row_count / rows;
+  const int64_t unit = tiling.along && tiling.tile_rows < op.width ? 1 : op.width;
+  int64_t blocks = ceil_div(rows, std::max(unit, tiling.tile_rows / unit * unit));
+  if (tiling.parts == 1 && blocks * others < 8 * threads) {
+    blocks = ceil_div(ceil_div<int64_t>(blocks * others, threads) * threads, others);
+  }
+  const int64_t even = ceil_div(rows, blocks);
+  tiling.tile_rows = tiling.along && even < op.width ? even : ceil_div(even, unit) * unit;
+  tiling.row_blocks = ceil_div(rows, tiling.tile_rows);
+  tiling.tiles = tiling.row_blocks * others;
+}
+
+}  // namespace
+
+Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
+  Tiling tiling;
+  choose_axes(problem, op, tiling);
+  const int64_t max_rows = std::min(kMaxTileRows, kRowStateBytes / op.row_bytes / 64 * 64);
+  if (tiling.along) {
+    size_along(problem, op, tiling);
+  } else {
+    size_across(problem, op, max_rows, tiling);
+  }
+  tiling.tile_rows = std::min(tiling.tile_rows, max_rows);
+
+  // A chunk along a row must fill a vector, so the last one absorbs a shorter remainder.
+  const int64_t size = problem.size[tiling.axis];
+  tiling.pieces =
+      std::max<int64_t>(1, ceil_div(size - (tiling.along ? op.width - 1 : 0), tiling.chunk_size));
+  tiling.chunks = size == 0 ? 1 : tiling.pieces * (problem.row_size / size);
+  const int64_t chunks_per_part = ceil_div<int64_t>(tiling.along ? 4096 : 32, tiling.chunk_size);
+  tiling.parts = std::clamp<int64_t>(tiling.chunks / chunks_per_part, 1, kMaxParts);
+
+  tiling.worth_threads =
+      problem.row_count * std::max<int64_t>(problem.row_size, 1) >= kMinParallelElements;
+  const int threads = tiling.worth_threads ? thread_count() : 1;
+  balance_rows(problem, op, threads, tiling);
+  tiling.shares_parts =
+      tiling.parts > 1 && tiling.tiles < 8 * threads && tiling.tiles % threads != 0;
+  return tiling;
+}
+
+}  // namespace mxops

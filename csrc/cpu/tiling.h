@@ -1,0 +1,37 @@
+// The CPU's choice of strategy: which way vectors run, and how a problem is cut into tiles.
+#pragma once
+
+#include "core/problem.h"
+
+namespace mxops {
+
+// The most that one tile holds in its compute type, which bounds the scratch.
+inline constexpr int64_t kTileBytes = 256 << 10;
+inline constexpr int64_t kRowStateBytes = 48 << 10;
+inline constexpr int64_t kMaxTileRows = 2048;
+
+struct OpTraits {
+  int scalar_bytes, width;
+  int row_bytes;  // state of one row
+  bool rereads;
+  bool scans_then_maps;
+};
+
+// A tile is `tile_rows` consecutive rows along `row_axis`. Its elements come in chunks of
+// `chunk_size` along `axis`, and the chunks are grouped into `parts` that threads can share out.
+// Everything that fixes the order of a sum depends on the shape alone, never on the thread count.
+struct Tiling {
+  bool along;  // vectors run along a row; otherwise each lane is a row of its own
+  int axis, row_axis;
+  int64_t tile_rows, row_blocks, tiles;
+  int64_t chunk_size, pieces, chunks;  // pieces: chunks along `axis`
+  int64_t parts;
+  bool worth_threads;
+  bool shares_parts;  // there are too few tiles to keep every thread busy
+
+  int64_t first_chunk(int64_t part) const { return part * chunks / parts; }
+};
+
+Tiling plan_tiling(const Problem& problem, const OpTraits& op);
+
+}  // namespace mxops

@@ -1,0 +1,4 @@
+#include "cpu/engine.h"
+
+MX_TOKEN_OPS(float)
+MX_TOKEN_OPS(double)

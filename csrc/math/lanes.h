@@ -1,0 +1,105 @@
+// The maths is written once over a type V: a scalar in a CUDA thread, a compiler vector on the CPU.
+// Both have the arithmetic operators, comparisons and `condition ? a : b`.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "core/dtype.h"
+
+namespace mxops {
+
+template <class A>
+using SameWidthInt = std::conditional_t<sizeof(A) == 8, int64_t, int32_t>;
+
+template <class V>
+concept Vector = requires(V v) { v[0]; };
+
+// cpu/simd.h specialises this for vectors.
+template <class V>
+struct Lanes {
+  using Scalar = V;
+  using Int = SameWidthInt<V>;
+  static MX_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
+  static MX_INLINE V sqrt(V a) { return std::sqrt(a); }
+  static MX_INLINE V max(V a, V b) { return a > b ? a : b; }
+  static MX_INLINE V max_or_nan(V a, V b) { return (a > b) | (a != a) ? a : b; }
+};
+
+template <class V>
+using ScalarOf = typename Lanes<V>::Scalar;
+template <class V>
+using IntOf = typename Lanes<V>::Int;
+
+template <class A>
+inline constexpr A kLargest = std::numeric_limits<A>::max();
+template <class A>
+inline constexpr A kInfinity = std::numeric_limits<A>::infinity();
+template <class A>
+inline constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
+// Below or equal to every value.
+template <class A>
+inline constexpr A kBottom = std::is_integral_v<A> ? std::numeric_limits<A>::min() : -kInfinity<A>;
+
+constexpr double power_of_two(int exponent) {
+  double value = 1;
+  for (; exponent > 0; --exponent) value *= 2;
+  for (; exponent < 0; ++exponent) value /= 2;
+  return value;
+}
+template <class A, int exponent>
+inline constexpr A kTwoTo = power_of_two(exponent);
+
+template <class To, class From>
+MX_INLINE To bits_as(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+MX_INLINE V splat(ScalarOf<V> value) {
+  return value - V{};
+}
+
+template <class V>
+MX_INLINE void set_lane(V& v, int lane, ScalarOf<V> value) {
+  if constexpr (Vector<V>) {
+    v[lane] = value;
+  } else {
+    v = value;
+  }
+}
+
+template <class V>
+MX_INLINE V fused_multiply_add(V a, V b, V c) {
+  return Lanes<V>::fma(a, b, c);
+}
+
+// NaN where b is NaN. Where only a is NaN, either operand.
+template <class V>
+MX_INLINE V larger(V a, V b) {
+  return Lanes<V>::max(a, b);
+}
+
+template <class V>
+MX_INLINE V larger_or_nan(V a, V b) {
+  return Lanes<V>::max_or_nan(a, b);
+}
+
+template <class V>
+MX_INLINE V magnitude(V v) {
+  return bits_as<V>(bits_as<IntOf<V>>(v) & kLargest<ScalarOf<IntOf<V>>>);
+}
+
+template <class V>
+MX_INLINE auto is_nan(V v) {
+  const V same = v;
+  return v != same;
+}
+
+template <class V>
+MX_INLINE auto is_finite(V v) {
+  return magnitude(v) <= kLargest<ScalarOf<V>>;
+}
+
+}  // namespace mxops

@@ -1,0 +1,40 @@
+// Every op that the back ends compile, in groups of one source file each.
+#pragma once
+
+#include "ops/extreme.h"
+#include "ops/softmax.h"
+#include "ops/sum.h"
+#include "ops/token.h"
+
+#define MX_INSTANTIATE(...) \
+  template void mxops::run(const mxops::__VA_ARGS__&, const mxops::Problem&);
+
+#define MX_SOFTMAX_OPS(A)                      \
+  MX_INSTANTIATE(Softmax<A, false>)            \
+  MX_INSTANTIATE(Softmax<A, true>)             \
+  MX_INSTANTIATE(RowTop<A>)                    \
+  MX_INSTANTIATE(SoftmaxGrad<A, false, false>) \
+  MX_INSTANTIATE(SoftmaxGrad<A, false, true>)  \
+  MX_INSTANTIATE(SoftmaxGrad<A, true, true>)
+
+#define MX_TOKEN_OPS(A)               \
+  MX_INSTANTIATE(Token<A, false>)     \
+  MX_INSTANTIATE(Token<A, true>)      \
+  MX_INSTANTIATE(TokenGrad<A, false>) \
+  MX_INSTANTIATE(TokenGrad<A, true>)
+
+#define MX_EXTREME_OPS(A)           \
+  MX_INSTANTIATE(Extreme<A, false>) \
+  MX_INSTANTIATE(Extreme<A, true>)
+
+#define MX_REDUCE_OPS(A)         \
+  MX_EXTREME_OPS(A)              \
+  MX_INSTANTIATE(ExtremeGrad<A>) \
+  MX_INSTANTIATE(Sum<A, 1>)      \
+  MX_INSTANTIATE(Sum<A, 2>)      \
+  MX_INSTANTIATE(NormGrad<A>)
+
+#define MX_INTEGER_OPS    \
+  MX_EXTREME_OPS(int32_t) \
+  MX_EXTREME_OPS(int64_t) \
+  MX_INSTANTIATE(IntSum)

@@ -1,0 +1,143 @@
+// sum, mean and the two norms, and the norms' gradients.
+#pragma once
+
+#include "ops/ranged_sum.h"
+
+namespace mxops {
+
+// Mirrored in torch_mxops/_ops/sum.py.
+enum class SumKind : int { kSum, kMean, kNorm1, kNorm2 };
+
+// The state of a sum of elements (power 1) or of their squares (power 2).
+template <class A, int power>
+struct PowerSum : Op<A> {
+  static constexpr bool kRereads = false;
+  bool absolute;
+
+  template <class V>
+  struct Row {
+    RangedSum<V, power> ranged;
+    V gradient, inverse;
+  };
+
+  template <class Tile>
+  MX_INLINE void scan(Tile& tile) const {
+    using V = typename Tile::V;
+    const SameWidthInt<A> kept_bits = absolute ? kLargest<SameWidthInt<A>> : -1;
+    scan_in_range(tile, [&] {
+      tile.reduce(
+          Sums<V>{}, uses<kUseInput>,
+          [kept_bits](auto& row, auto& element) MX_LAMBDA {
+            const V x = element.input * row.ranged.scale;
+            return Several<V, 1>{power == 2 ? x * x : bits_as<V>(bits_as<IntOf<V>>(x) & kept_bits)};
+          },
+          [](auto& row, auto total) { row.ranged.sum = total(0); });
+    });
+  }
+
+  template <class V>
+  MX_INLINE void merge(Row<V>& row, const Row<V>& other) const {
+    row.ranged.merge(other.ranged);
+  }
+};
+
+// Divides by `count` (1 for a plain sum), or by kDivisor where that is given.
+template <class A, int power>
+struct Sum : PowerSum<A, power> {
+  WideSum<A> count;
+
+  static Sum of(bool absolute, int64_t count) {
+    return {{{}, absolute}, {A(count), A(count - int64_t(A(count)))}};
+  }
+
+  // One correction step leaves only the final rounding.
+  template <class V>
+  MX_INLINE V divided(const WideSum<V>& sum) const {
+    const A inverse = 1 / count.high;
+    const V guess = sum.high * inverse;
+    const V remainder = fused_multiply_add(guess, splat<V>(-count.high), sum.high) +
+                        fused_multiply_add(guess, splat<V>(-count.low), sum.low);
+    return is_finite(guess) ? fused_multiply_add(remainder, splat<V>(inverse), guess) : guess;
+  }
+
+  template <class Tile>
+  MX_INLINE void finish(Tile& tile) const {
+    using V = typename Tile::V;
+    if (tile.has(kDivisor)) {
+      tile.load(kDivisor, [](auto& row, V divisor) {
+        row.ranged.sum = {row.ranged.sum.value() / divisor, V{}};
+      });
+    }
+    tile.store(kRowResult, [&](auto& row) {
+      const auto& [sum, scale] = row.ranged;
+      return (power == 2 ? Lanes<V>::sqrt(sum.value()) : divided(sum)) / scale;
+    });
+  }
+};
+
+// kRowValue holds the incoming gradient. The 2-norm is computed again rather than saved: the
+// rounded result may have overflowed where the gradient does not.
+template <class A>
+struct NormGrad : PowerSum<A, 2> {
+  static constexpr bool kHasMap = true, kRereads = true;
+  int order;
+
+  MX_INLINE bool scans() const { return order == 2; }
+
+  template <class Tile>
+  MX_INLINE void finish(Tile& tile) const {
+    using V = typename Tile::V;
+    tile.load(kRowValue, [&](auto& row, V gradient) {
+      row.gradient = gradient;
+      if (order == 2) {
+        const V norm = Lanes<V>::sqrt(row.ranged.sum.value());
+        row.inverse = norm == A(0) ? V{} : A(1) / norm;
+      }
+    });
+  }
+
+  template <class Tile>
+  MX_INLINE void map(Tile& tile) const {
+    using V = typename Tile::V;
+    if (order == 2) {
+      tile.map(uses<kUseInput>, [](auto& row, auto& element) MX_LAMBDA {
+        return element.input * row.ranged.scale * row.inverse * row.gradient;
+      });
+    } else {
+      tile.map(uses<kUseInput>, [](auto& row, auto& element) MX_LAMBDA {
+        const V x = element.input;
+        return x > A(0) ? row.gradient : x < A(0) ? -row.gradient : V{};
+      });
+    }
+  }
+};
+
+struct IntSum : Op<int64_t> {
+  static constexpr bool kRereads = false;
+
+  template <class V>
+  struct Row {
+    V sum;
+  };
+
+  template <class Tile>
+  MX_INLINE void scan(Tile& tile) const {
+    using V = typename Tile::V;
+    tile.reduce(
+        IntegerSum<V>{}, uses<kUseInput>,
+        [](auto&, auto& element) MX_LAMBDA { return element.input; },
+        [](auto& row, V sum) { row.sum = sum; });
+  }
+
+  template <class V>
+  MX_INLINE void merge(Row<V>& row, const Row<V>& other) const {
+    row.sum += other.sum;
+  }
+
+  template <class Tile>
+  MX_INLINE void finish(Tile& tile) const {
+    tile.store(kRowResult, [](auto& row) { return row.sum; });
+  }
+};
+
+}  // namespace mxops

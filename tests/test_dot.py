@@ -1,0 +1,170 @@
+import itertools
+import random
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from oracle import BF16, F16, F32, F64, FLOATS, exact, name
+
+import torch_mxops as mx
+from torch_mxops._ops.matmul import narrow_gradient
+
+pytestmark = pytest.mark.usefixtures("device")
+FLAGS = list(itertools.product([False, True], repeat=2))
+# (m, k, n) on both sides of each threshold in csrc/cpu/gemm.cpp.
+SIZES = [
+    *[(m, 130, 70) for m in (1, 2, 3, 4, 6, 7, 12, 13, 24, 25, 97)],
+    *[(30, k, 33) for k in (1, 3, 8, 128, 129, 256, 257, 4097)],
+    *[(2, k, 67) for k in (3, 9, 17, 1024, 1027, 4096, 9001)],
+    *[(200, 40, n) for n in (1, 3, 8, 17, 513)],
+    (385, 20, 1030),
+    (1, 20, 4200),
+    (1, 50001, 1),
+]
+
+
+def assert_product(got, a, b, bias=0):
+    want = a @ b + bias
+    info = torch.finfo(got.dtype)
+    oracle.assert_within(
+        got,
+        want,
+        info.eps * np.maximum(abs(want), info.tiny) + 16 * oracle.eps(F32) * (abs(a) @ abs(b)),
+    )
+
+
+def check(a, b, flags, dtype=None, function=mx.dot, scale=1):
+    """a and b are given untransposed."""
+    stored = [
+        (x.mT.contiguous() if flag else x).detach().requires_grad_()
+        for x, flag in zip((a, b), flags, strict=True)
+    ]
+    y = function(*stored, *flags, dtype=dtype)
+    assert y.dtype == (dtype or a.dtype)
+    a, b = exact(a).astype(float), exact(b).astype(float)
+    assert_product(y, a, b)
+    g = torch.randn_like(y) * scale
+    y.backward(g)
+    wanted = (
+        exact(g).astype(float) @ b.swapaxes(-1, -2),
+        a.swapaxes(-1, -2) @ exact(g).astype(float),
+    )
+    for x, flag, want in zip(stored, flags, wanted, strict=True):
+        oracle.assert_gradient(x.grad.mT if flag else x.grad, want, g, 8)
+
+
+@pytest.mark.parametrize("flags", FLAGS, ids=name)
+@pytest.mark.parametrize(("m", "k", "n"), SIZES)
+def test_every_regime(m, k, n, flags):
+    for source, target in [(F16, None), (F16, F32), (BF16, F32)]:
+        check(torch.randn(m, k, dtype=source), torch.randn(k, n, dtype=source), flags, target)
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(FLOATS, FLOATS)), ids=name)
+def test_every_dtype_pair(source, target):
+    check(
+        torch.randn(40, 50, dtype=source), torch.randn(50, 60, dtype=source), (False, True), target
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_layouts(seed):
+    rng = random.Random(seed)
+    batch, m, k, n = rng.randint(1, 4), *(rng.choice([1, 2, 5, 16, 33, 100]) for _ in range(3))
+    dtype = rng.choice([F16, BF16])
+    a, b = (
+        oracle.scrambled(torch.randn(shape, dtype=dtype), rng)
+        for shape in [(batch, m, k), (batch, k, n)]
+    )
+    check(
+        a,
+        b[:1].expand_as(b) if seed % 3 else b,
+        (False, False),
+        rng.choice([None, F32]),
+        mx.batch_dot,
+    )
+
+
+@pytest.mark.parametrize("flags", FLAGS, ids=name)
+def test_batches_of_any_rank(flags):
+    check(
+        torch.randn(2, 3, 4, 50, dtype=F16),
+        torch.randn(2, 3, 50, 6, dtype=F16),
+        flags,
+        None,
+        mx.batch_dot,
+    )
+
+
+@pytest.mark.parametrize("dtype", [F16, F32], ids=name)
+@pytest.mark.parametrize("flags", FLAGS, ids=name)
+@pytest.mark.parametrize(
+    ("rows", "columns"), list(itertools.product([(), (3,), (2, 3)], repeat=2)), ids=name
+)
+def test_contracts_like_tensordot(dtype, flags, rows, columns):
+    a, b = torch.randint(-4, 5, (*rows, 5)).to(dtype), torch.randint(-4, 5, (5, *columns)).to(dtype)
+    got = mx.dot(a.movedim(-1, 0) if flags[0] else a, b.movedim(0, -1) if flags[1] else b, *flags)
+    assert got.tolist() == np.tensordot(exact(a), exact(b), 1).tolist()
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("m", [1, 30])
+def test_long_repetitive_sums_do_not_drift(device, transpose_b, m):
+    k = 70000 if device == "cpu" else 256  # cuBLAS makes one plain float32 sum
+    for value in (0.1, 0.3, 0.77):
+        a, b = torch.full((m, k), value, dtype=F16), torch.full((k, 64), 0.9, dtype=F16)
+        assert_product(
+            mx.dot(a, b.T.contiguous() if transpose_b else b, False, transpose_b, dtype=F32),
+            exact(a),
+            exact(b),
+        )
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1e-4, 1e6), (1e4, 1e-8)])
+def test_float32_gradients_outside_float16s_range(size, scale):
+    a, b = (torch.randn(20, 20).clamp(-4, 4).mul(size).half() for _ in range(2))
+    check(a, b, (False, False), F32, scale=scale)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-35, 1, 1e35])
+def test_narrowed_gradients_keep_their_size(scale):
+    gradient = torch.randn(50, 9) * scale
+    narrow, factor = narrow_gradient(gradient, F16)
+    oracle.assert_gradient(narrow.float() * factor, exact(gradient), gradient, 1, F16)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=name)
+@pytest.mark.parametrize("rows", [(), (2,), (3, 40)], ids=name)
+def test_linear(dtype, rows):
+    x, weight, bias = (
+        torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(*rows, 70), (33, 70), 33]
+    )
+    y = mx.linear(x, weight, bias)
+    assert_product(y, exact(x), exact(weight).T, exact(bias))
+    g = torch.randn_like(y)
+    y.backward(g)
+    flat = exact(g).reshape(-1, 33)
+    for got, want in [
+        (x, exact(g) @ exact(weight)),
+        (weight, flat.T @ exact(x).reshape(-1, 70)),
+        (bias, flat.sum(0)),
+    ]:
+        oracle.assert_gradient(got.grad, want, g, 8)
+
+
+def test_bias_is_added_before_rounding():
+    x, weight = torch.tensor([[2048.0, 1]], dtype=F16), torch.ones(1, 2, dtype=F16)
+    assert mx.linear(x, weight, torch.tensor([-2048.0], dtype=F16)).tolist() == [[1]]
+
+
+@pytest.mark.parametrize("dtype", [F16, F64], ids=name)
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty(dtype, m, k, n):
+    x, weight, bias = (
+        torch.ones(shape, dtype=dtype, requires_grad=True) for shape in [(m, k), (n, k), n]
+    )
+    assert torch.equal(mx.dot(x, weight, False, True), torch.full((m, n), k, dtype=dtype))
+    y = mx.linear(x, weight, bias)
+    y.sum().backward()
+    assert (y == k + 1).all() and (x.grad == n).all() and (weight.grad == m).all()

@@ -1,0 +1,226 @@
+import itertools
+import random
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from oracle import BF16, F16, F32, F64, FLOATS, REGIMES, exact, name
+
+import torch_mxops as mx
+
+INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+pytestmark = pytest.mark.usefixtures("device")
+each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name)
+
+
+def rows_of(array, axes):
+    kept = [axis for axis in range(array.ndim) if axis not in axes]
+    moved = array.transpose(kept + sorted(axes))
+    return np.ascontiguousarray(moved).reshape(*moved.shape[: len(kept)], -1)
+
+
+def check_gradient(y, x, axes, slope, units):
+    g = torch.randn_like(y)
+    (dx,) = torch.autograd.grad(y, x, g)
+    assert dx.dtype == x.dtype
+    oracle.assert_gradient(dx, np.expand_dims(exact(g), axes) * slope, g, units)
+
+
+def check_sums(x, axes, dtype=None, gradients=True):
+    x = x.detach().requires_grad_()
+    array, rows = exact(x, dtype), rows_of(exact(x, dtype), axes)
+    norm = np.sqrt((rows**2).sum(-1))
+    cases = [
+        (mx.sum(x, axes, dtype=dtype), rows.sum(-1), np.ones(x.shape)),
+        (mx.mean(x, axes, dtype=dtype), rows.mean(-1), np.ones(x.shape) / rows.shape[-1]),
+        (mx.norm(x, 1, axes, dtype=dtype), abs(rows).sum(-1), np.sign(array)),
+        (mx.norm(x, 2, axes, dtype=dtype), norm, np.nan_to_num(array / np.expand_dims(norm, axes))),
+    ]
+    for y, want, slope in cases:
+        assert y.dtype == (dtype or x.dtype)
+        oracle.assert_relative(y, want, 2)
+        if gradients:
+            check_gradient(y, x, axes, slope, 8)
+
+
+def check_extremes(x, axes, ties="all", dtype=None):
+    x = x.detach().requires_grad_()
+    array = exact(x)
+    for function, extreme in [(mx.max, np.max), (mx.min, np.min)]:
+        y, want = function(x, axes, ties=ties, dtype=dtype), extreme(array, axes, keepdims=True)
+        assert torch.equal(y, torch.tensor(want.squeeze(axes).astype(float)).to(dtype or x.dtype))
+        slope = array == want
+        if ties == "split":
+            slope = slope / slope.sum(axes, keepdims=True).astype(array.dtype)
+        elif ties == "first":
+            shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+            first = np.expand_dims(rows_of(slope, axes).argmax(-1), axes)
+            slope = np.arange(np.prod(shape, dtype=int)).reshape(shape) == first
+        check_gradient(y, x, axes, slope, 2)
+
+
+def check_search(x, dim):
+    array = exact(x) if x.is_floating_point() else x.cpu().numpy()
+    assert mx.argmax(x, dim).tolist() == array.argmax(dim).tolist()
+    assert mx.argmin(x, dim).tolist() == array.argmin(dim).tolist()
+
+
+@each_dtype
+@pytest.mark.parametrize(("shape", "dim"), REGIMES, ids=name)
+def test_every_regime(shape, dim, dtype):
+    check_sums(torch.rand(shape, dtype=dtype) / 4, (dim,))
+    tied = (torch.randn(shape) * 2).round().to(dtype)
+    check_extremes(
+        tied, (dim,), random.Random(str((shape, dtype))).choice(["all", "split", "first"])
+    )
+    check_search(tied, dim)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=name)
+def test_every_axis_subset_of_every_permutation(order):
+    x = (torch.rand(5, 34, 18) * 9).round().permute(order)
+    for count in range(4):
+        for axes in itertools.combinations(range(3), count):
+            check_sums(x, axes)
+            check_extremes(x, axes, "first")
+    for dim in (None, 0, 1, 2):
+        check_search(x, dim)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_layouts(seed):
+    rng = random.Random(seed)
+    shape = oracle.random_shape(rng)
+    axes = tuple(rng.sample(range(len(shape)), rng.randint(0, len(shape))))
+    x = oracle.scrambled(torch.rand(shape, dtype=rng.choice(FLOATS)), rng)
+    if rng.random() < 0.2:
+        x = x[..., :1].expand(shape)
+    dtype = rng.choice([None, None, *FLOATS])
+    check_sums(x, axes, dtype)
+    check_extremes(x, axes, rng.choice(["all", "split", "first"]), dtype)
+    check_search(x, rng.choice([None, *range(len(shape))]))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=name)
+@pytest.mark.parametrize("shape", [(7, 3), (40, 70), (3, 70000), (3000, 130)], ids=name)
+def test_integers(dtype, shape):
+    low, high = (0, 2) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    x = torch.randint(low, high, shape, dtype=dtype)
+    array = x.cpu().numpy()
+    for dim in (None, 0, 1):
+        assert mx.max(x, dim).dtype == dtype and mx.sum(x, dim).dtype == torch.int64
+        assert mx.max(x, dim).tolist() == array.max(dim).tolist()
+        assert mx.min(x, dim).tolist() == array.min(dim).tolist()
+        assert mx.sum(x, dim).tolist() == array.sum(dim, dtype=np.int64).tolist()
+        check_search(x, dim)
+    oracle.assert_relative(
+        mx.mean(x // 2 if dtype == torch.uint8 else x > 0, dtype=F32),
+        (array // 2 if dtype == torch.uint8 else array > 0).mean(),
+        2,
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=name)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((5, 3), 1), ((5, 40000), 1), ((3000, 20), 0)], ids=name
+)
+def test_the_whole_range(dtype, shape, dim):
+    info = torch.finfo(dtype)
+    for size in (
+        info.max,
+        info.max / shape[dim],
+        info.max**0.55,
+        info.tiny**0.55,
+        info.tiny,
+        info.tiny / 16,
+    ):
+        x = (torch.rand(shape, dtype=F64) * size).to(dtype)
+        x.select(1 - dim, 0).uniform_()
+        check_sums(x, (dim,))
+    rising = torch.logspace(np.log10(info.tiny), np.log10(info.max) - 1, shape[dim], dtype=F64)
+    check_sums(rising.unsqueeze(1 - dim).expand(shape).to(dtype).contiguous(), (dim,))
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(3_000_000, 1), (100_000, 20)], ids=name)
+def test_long_constant_sums_do_not_drift(dtype, shape):
+    check_sums(
+        torch.full(shape, 0.1, dtype=dtype), (0,), F32 if dtype == F16 else None, gradients=False
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [3, 50, 40000])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_nan_and_infinity(dtype, size, dim):
+    x = torch.rand(20, size, dtype=dtype)
+    x[0, 1:], x[1, -1], x[2], x[3, 1], x[4, 0] = (
+        torch.nan,
+        torch.nan,
+        -torch.inf,
+        torch.inf,
+        torch.nan,
+    )
+    x = (x if dim else x.T.contiguous()).requires_grad_()
+    check_search(x, dim)
+    check_sums(x.abs(), (dim,), gradients=False)
+    y = mx.max(x, dim)
+    oracle.assert_within(y, exact(x).max(dim), 0)
+    y.sum().backward()
+    assert torch.equal(x.grad, (x == y.unsqueeze(dim)).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("ties", "initial", "want"),
+    [("all", None, [1, 1, 0]), ("split", None, [0.5, 0.5, 0]), ("first", None, [1, 0, 0]),
+     ("all", 5, [1, 1, 0]), ("split", 5, [1 / 3, 1 / 3, 0]), ("first", 5, [1, 0, 0]),
+     ("all", 6, [0, 0, 0]), ("split", 6, [0, 0, 0]), ("first", 6, [0, 0, 0])],
+)  # fmt: skip
+def test_ties_and_initial(ties, initial, want):
+    x = torch.tensor([5.0, 5, 1], requires_grad=True)
+    y = mx.max(x, ties=ties, initial=initial)
+    y.backward()
+    assert y == (initial or 5)
+    assert x.grad.tolist() == pytest.approx(want)
+
+
+def test_ties_are_found_in_the_inputs_dtype():
+    x = torch.tensor([1, 1.0001], requires_grad=True)
+    mx.max(x, dtype=F16).backward()
+    assert x.grad.tolist() == [0, 1]
+
+
+def test_axis_spellings():
+    x = torch.rand(2, 3, 4)
+    want = mx.sum(x, (0, 2), True)
+    assert want.shape == (1, 3, 1)
+    for got in [
+        mx.sum(x, axis=[-1, 0], keepdims=True),
+        mx.sum(x, np.int64(1), np.True_, exclude=True),
+        mx.sum(x, np.array([2, 0]), 1),
+    ]:
+        assert torch.equal(got, want)
+    assert torch.equal(mx.sum(x, ()), x) and mx.sum(x, (), exclude=True) == mx.sum(x)
+    assert mx.argmax(x, keepdim=True).shape == (1, 1, 1)
+
+
+def test_empty_and_scalar():
+    x = torch.empty(0, 4, requires_grad=True)
+    assert mx.sum(x, 0).tolist() == mx.norm(x, dim=0).tolist() == [0] * 4
+    assert mx.mean(x, 0).isnan().all() and mx.min(x, 0, initial=2).tolist() == [2] * 4
+    assert mx.argmax(x, 1).shape == mx.sum(x, 1).shape == (0,)
+    (mx.norm(x) + mx.mean(x) + mx.max(x, initial=0, ties="split")).backward()
+    assert x.grad.shape == (0, 4)
+    scalar = torch.tensor(-3.0)
+    assert [mx.max(scalar), mx.sum(scalar, 0), mx.norm(scalar), mx.argmax(scalar, -1)] == [
+        -3,
+        -3,
+        3,
+        0,
+    ]
+
+
+def test_many_axes():
+    x = torch.rand([2] * 14).permute(*range(0, 14, 2), *range(1, 14, 2))
+    check_sums(x, tuple(range(0, 14, 3)))

@@ -1,0 +1,118 @@
+"""Registers an op, and routes each call to its kernel, its autograd Function or plain torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd, is_grad_enabled  # type: ignore[attr-defined]
+from torch._C._functorch import peek_interpreter_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from torch_mxops._native import has_kernels
+
+AnyFunction = Callable[..., Any]
+LIBRARY = torch.library.Library("torch_mxops", "DEF")
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active. Neither can see through a kernel."""
+    return peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def is_distributed(x: object) -> bool:
+    if type(x) in _PLAIN_TENSORS:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def _with_defaults(function: AnyFunction, schema: torch.FunctionSchema) -> AnyFunction:
+    """The dispatcher drops trailing arguments that equal their defaults."""
+    defaults = tuple(argument.default_value for argument in schema.arguments)
+    return lambda *args: function(*args, *defaults[len(args) :])
+
+
+def define(
+    schema: str,
+    *,
+    fake: AnyFunction,
+    composite: AnyFunction,
+    save: AnyFunction | None = None,
+    backward: AnyFunction | None = None,
+    lead: int = 0,
+) -> AnyFunction:
+    """Registers torch.ops.torch_mxops.<name>, and returns a quicker way to call it.
+
+    `composite` is the op in plain torch. It serves transforms, devices without kernels, and
+    derivatives of an op that has no `backward`. `save(ctx, result, *args)` prepares for
+    `backward(ctx, *gradients)`, which returns a dict from argument position to gradient.
+    Argument `lead` is the tensor that decides the route.
+    """
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.torch_mxops, name).default
+    dispatch = op._op
+    composite = _with_defaults(composite, op._schema)
+
+    def kernel(*args: Any) -> Any:
+        try:
+            with _AutoDispatchBelowAutograd():
+                return dispatch(*args)
+        except RuntimeError as error:
+            if str(error).startswith("torch_mxops: out of memory"):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
+
+    differentiate = _function_for(name, kernel, save, backward) if save and backward else composite
+
+    def route(*args: Any) -> Any:
+        if is_transformed() or not has_kernels(args[lead]):
+            return composite(*args)
+        if is_grad_enabled() and _any_requires_grad(*args):
+            return differentiate(*args)
+        return kernel(*args)
+
+    def call(*args: Any) -> Any:
+        x = args[lead]
+        if type(x) in _PLAIN_TENSORS and not is_dynamo_compiling():
+            if (
+                not x.is_cpu
+                or peek_interpreter_stack() is not None
+                or forward_ad._current_level >= 0
+            ):
+                return route(*args)
+            # The common case, spelled out: on tiny tensors each Python call shows.
+            if is_grad_enabled() and _any_requires_grad(*args):
+                return differentiate(*args)
+            return kernel(*args)
+        if is_distributed(x):
+            from torch_mxops import _sharding
+
+            return _with_defaults(_sharding.RULES[name], op._schema)(*args)
+        return op(*args)
+
+    LIBRARY.impl(name, route, "Autograd")
+    for key in ("CompositeExplicitAutograd", "FuncTorchBatchedDecomposition"):
+        LIBRARY.impl(name, composite, key)
+    torch.library.register_fake(op, _with_defaults(fake, op._schema), lib=LIBRARY)
+    return call
+
+
+def _function_for(
+    name: str, kernel: AnyFunction, save: AnyFunction, backward: AnyFunction
+) -> AnyFunction:
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = kernel(*args)
+        save(ctx, result, *args)
+        return result
+
+    def spread(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(map(backward(ctx, *gradients).get, range(len(ctx.needs_input_grad))))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(spread)}
+    function = type(f"Mx{name.title()}", (torch.autograd.Function,), methods)
+    # Function.apply itself only adds the torch.func checks, which `route` has already made.
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]

@@ -1,0 +1,133 @@
+"""sum, mean and norm of CSR matrices and row-sparse tensors, without making them dense."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_mxops import _checks as check
+from torch_mxops._ops import csr
+from torch_mxops._ops import sum as sum_ops
+from torch_mxops._ops.shapes import against, reduced_shape, row_size, wide_dtype
+from torch_mxops._ops.sum import MEAN, NORM1, NORM2, SUM
+
+
+def _sum_stored(
+    x: Tensor, values: Tensor, dims: int, kind: int, dtype: torch.dtype, value_dims: int
+) -> Tensor:
+    """Reduces the stored values. A mean still divides by x's full extent."""
+    if kind != MEAN:
+        return sum_ops.sum(values, value_dims, False, kind, dtype)
+    stored = row_size(values, value_dims)
+    mean = sum_ops.sum(values, value_dims, False, MEAN if stored else SUM, wide_dtype(x))
+    return (mean * (mean.new_full((), stored) / row_size(x, dims))).to(dtype)
+
+
+def _stored_gradient(
+    x: Tensor, values: Tensor, gradient: Tensor, dims: int, kind: int, value_dims: int
+) -> Tensor:
+    if kind in (NORM1, NORM2):
+        return sum_ops.norm_backward(gradient, values, value_dims, 1 if kind == NORM1 else 2).to(
+            x.dtype
+        )
+    if kind == MEAN:
+        gradient = gradient.to(wide_dtype(x)) / row_size(x, dims)
+    return against(gradient.to(x.dtype), values, value_dims).expand(values.shape).contiguous()
+
+
+def _recall(ctx: Any) -> tuple[Tensor, int, int]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("sparse reductions have no second derivative: leave create_graph off")
+    return ctx.saved_tensors[0], *ctx.settings
+
+
+class _CsrReduction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.settings = dims, kind
+        arrays = _arrays(x)
+        axis = {0b01: 0, 0b10: 1}.get(dims, csr.CHECK_ONLY)
+        result = csr.csr_sum(*arrays, x.shape[1], axis, kind, dtype)
+        return _sum_stored(x, arrays[2], dims, kind, dtype, 1) if axis == csr.CHECK_ONLY else result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        x, dims, kind = _recall(ctx)
+        row_starts, column_of, values = _arrays(x)
+        if dims == 0b11:
+            slope = _stored_gradient(x, values, gradient, dims, kind, 1)
+        else:
+            axis = dims >> 1
+            owner = csr.owners(row_starts, column_of, axis)
+            if kind == NORM2:
+                norm = csr.csr_sum(
+                    row_starts, column_of, values, x.shape[1], axis, kind, wide_dtype(x)
+                )
+                slope = norm.masked_fill_(norm == 0, 1)[owner]
+                slope = torch.div(values, slope, out=slope).mul_(gradient[owner]).to(x.dtype)
+            else:
+                slope = _stored_gradient(x, values, gradient[owner], dims, kind, 0)
+        sparse = torch.sparse_csr_tensor(
+            row_starts, column_of, slope, x.shape, check_invariants=False
+        )
+        return sparse, None, None, None
+
+
+def _arrays(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return x.crow_indices().contiguous(), x.col_indices().contiguous(), x.values().contiguous()
+
+
+def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The stored rows' indices and values. Duplicates are summed wide; coalesce() would round."""
+    index, values = x._indices()[0], x._values()
+    if x.is_cpu and index.numel() and not 0 <= int(index.min()) <= int(index.max()) < x.shape[0]:
+        raise ValueError(f"x has a row index outside [0, {x.shape[0] - 1}]")
+    if x.is_coalesced():
+        return index, values
+    distinct, owner = index.unique(return_inverse=True)
+    return distinct, csr.scatter_sum(values.to(wide_dtype(x)), owner, len(distinct))
+
+
+class _RowSparseReduction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.settings = dims, kind
+        index, values = _distinct_rows(x)
+        stored = _sum_stored(x, values, dims, kind, dtype, dims)
+        if dims & 1:
+            return stored
+        return stored.new_zeros(reduced_shape(x, dims)).index_copy_(0, index, stored)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        x, dims, kind = _recall(ctx)
+        index, values = _distinct_rows(x)
+        slope = _stored_gradient(
+            x, values, gradient if dims & 1 else gradient[index], dims, kind, dims
+        )
+        sparse = torch.sparse_coo_tensor(
+            index[None], slope, x.shape, check_invariants=False, is_coalesced=True
+        )
+        return sparse, None, None, None
+
+
+def reduce(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: Any) -> Tensor:
+    if x.dtype not in check.FLOATS:
+        raise TypeError(f"a sparse x has dtype {x.dtype}; it must be a float dtype")
+    check.dtype(dtype)
+    function: type[torch.autograd.Function]
+    if x.layout == torch.sparse_csr and x.dim() == 2 and x.dense_dim() == 0:
+        if dims == 0:
+            raise ValueError("for a CSR matrix, dim must name axis 0, axis 1 or both")
+        function = _CsrReduction
+    elif x.layout == torch.sparse_coo and x.sparse_dim() == 1:
+        function = _RowSparseReduction
+    else:
+        raise TypeError(
+            f"x is a {x.dim()}-d {x.layout} tensor; a sparse x must be a CSR matrix or a COO "
+            "tensor with one sparse dim"
+        )
+    dtype = dtype or (check.autocast_dtype(x) if kind != MEAN else None) or x.dtype
+    return function.apply(x, dims, kind, dtype).view(reduced_shape(x, dims, keepdim))

@@ -1,0 +1,260 @@
+"""MXNet 1.9's `mx.nd` signatures, defaults and result shapes, over the top-level functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import torch_mxops as mx
+from torch_mxops import _checks as check
+from torch_mxops._checks import FLOATS, NUMBERS, Dims
+from torch_mxops._ops.shapes import as_rows, reduced_shape, row_size, wide_dtype
+from torch_mxops._reduce import reduced_dims
+
+__all__ = [
+    "argmax", "argmin", "batch_dot", "broadcast_axis", "broadcast_like", "broadcast_to", "dot",
+    "log_softmax", "max", "mean", "min", "nanprod", "nansum", "norm", "pick", "prod", "softmax",
+    "softmax_cross_entropy", "softmin", "sum",
+]  # fmt: skip
+
+
+def _operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Adds what every MXNet operator has: `out`, an unused `name`, and no 0-d results."""
+
+    @functools.wraps(function)
+    def operator(
+        *args: Any, out: Tensor | None = None, name: str | None = None, **options: Any
+    ) -> Tensor:
+        result = function(*args, **options)
+        if result.ndim == 0:
+            result = result.unsqueeze(0)
+        if out is None:
+            return result
+        check.tensor("out", out, (result.dtype,), result)
+        if out.shape != result.shape:
+            raise ValueError(
+                f"out has shape {tuple(out.shape)}; it must have {tuple(result.shape)}"
+            )
+        return out.copy_(result)
+
+    return operator
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    if value is None or isinstance(value, torch.dtype):
+        return value
+    return torch.bfloat16 if value == "bfloat16" else getattr(torch, np.dtype(value).name, value)
+
+
+def _axes(axis: Dims, exclude: bool = False) -> tuple[Dims, bool]:
+    if axis is None or (check.is_sequence(axis) and len(axis) == 0):  # type: ignore[arg-type]
+        return None, False
+    return axis, exclude
+
+
+def _is_integer(data: Any) -> bool:
+    return isinstance(data, Tensor) and not data.is_floating_point()
+
+
+def _softmax(
+    function: Callable[..., Tensor],
+    data: Tensor,
+    length: Tensor | None,
+    axis: int,
+    temperature: float | None,
+    dtype: Any,
+    use_length: bool,
+) -> Tensor:
+    if bool(use_length) != (length is not None):
+        raise ValueError("length and use_length=True go together, and only softmax takes them")
+    return function(data, axis, _dtype(dtype), temperature=temperature, length=length)
+
+
+@_operator
+def softmax(
+    data: Tensor,
+    length: Tensor | None = None,
+    axis: int = -1,
+    temperature: float | None = None,
+    dtype: Any = None,
+    use_length: bool = False,
+) -> Tensor:
+    return _softmax(mx.softmax, data, length, axis, temperature, dtype, use_length)
+
+
+@_operator
+def softmin(
+    data: Tensor,
+    axis: int = -1,
+    temperature: float | None = None,
+    dtype: Any = None,
+    use_length: bool = False,
+) -> Tensor:
+    return _softmax(mx.softmin, data, None, axis, temperature, dtype, use_length)
+
+
+@_operator
+def log_softmax(
+    data: Tensor,
+    axis: int = -1,
+    temperature: float | None = None,
+    dtype: Any = None,
+    use_length: bool = False,
+) -> Tensor:
+    return _softmax(mx.log_softmax, data, None, axis, temperature, dtype, use_length)
+
+
+@_operator
+def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
+    check.tensor("data", data, FLOATS)
+    check.tensor("label", label, NUMBERS)
+    if data.ndim != 2 or label.ndim != 1:
+        raise ValueError(
+            f"data and label have {data.ndim} and {label.ndim} dims; they must have 2 and 1"
+        )
+    return mx.cross_entropy(
+        data, label.long(), ignore_index=-(2**63), reduction="sum", dtype=data.dtype
+    )
+
+
+@_operator
+def max(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    axis, exclude = _axes(axis, exclude)
+    return mx.max(data, axis, keepdims, exclude=exclude)
+
+
+@_operator
+def min(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    axis, exclude = _axes(axis, exclude)
+    return mx.min(data, axis, keepdims, exclude=exclude)
+
+
+@_operator
+def sum(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    axis, exclude = _axes(axis, exclude)
+    total = mx.sum(data, axis, keepdims, exclude=exclude)
+    return total.to(data.dtype) if _is_integer(data) else total
+
+
+@_operator
+def mean(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    axis, exclude = _axes(axis, exclude)
+    if not _is_integer(data):
+        return mx.mean(data, axis, keepdims, exclude=exclude)
+    total = mx.sum(data, axis, keepdims, exclude=exclude)
+    count = row_size(data, reduced_dims(data.ndim, axis, exclude))
+    if count == 0 and total.numel():
+        raise ValueError(f"data has shape {tuple(data.shape)}; an empty axis has no integer mean")
+    return total.div(count or 1, rounding_mode="trunc").to(data.dtype)
+
+
+@_operator
+def prod(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    check.tensor("data", data, NUMBERS)
+    dims = reduced_dims(data.ndim, *_axes(axis, exclude))
+    factors = as_rows(data, dims).to(torch.int64 if _is_integer(data) else wide_dtype(data))
+    return (
+        factors.prod(-1)
+        .to(data.dtype)
+        .view(reduced_shape(data, dims, check.flag("keepdims", keepdims)))
+    )
+
+
+def _replace_nan(data: Tensor, value: int) -> Tensor:
+    check.tensor("data", data, NUMBERS)
+    return data.masked_fill(data.isnan(), value)
+
+
+@_operator
+def nansum(
+    data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False
+) -> Tensor:
+    return sum(_replace_nan(data, 0), axis, keepdims, exclude)
+
+
+@_operator
+def nanprod(
+    data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False
+) -> Tensor:
+    return prod(_replace_nan(data, 1), axis, keepdims, exclude)
+
+
+@_operator
+def norm(
+    data: Tensor, ord: int = 2, axis: Dims = None, out_dtype: Any = None, keepdims: bool = False
+) -> Tensor:
+    axis, dtype = _axes(axis)[0], _dtype(out_dtype)
+    if _is_integer(data) and ord == 1:
+        return mx.sum(data.long().abs(), axis, keepdims).to(dtype or data.dtype)
+    return mx.norm(
+        data, ord, axis, keepdims, dtype=dtype or (torch.float32 if _is_integer(data) else None)
+    )
+
+
+@_operator
+def argmax(data: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return mx.argmax(data, axis, keepdims)
+
+
+@_operator
+def argmin(data: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return mx.argmin(data, axis, keepdims)
+
+
+@_operator
+def pick(
+    data: Tensor, index: Tensor, axis: int = -1, keepdims: bool = False, mode: str = "clip"
+) -> Tensor:
+    check.choice("mode", mode, ("clip", "wrap"))
+    return mx.pick(data, index, axis, keepdims, mode=mode)
+
+
+@_operator
+def broadcast_to(data: Tensor, shape: Sequence[int]) -> Tensor:
+    return mx.broadcast_to(data, shape)
+
+
+@_operator
+def broadcast_axis(
+    data: Tensor, axis: int | Sequence[int] = (), size: int | Sequence[int] = ()
+) -> Tensor:
+    return mx.broadcast_axis(data, axis, size)
+
+
+@_operator
+def broadcast_like(
+    lhs: Tensor, rhs: Tensor, lhs_axes: Dims = None, rhs_axes: Dims = None
+) -> Tensor:
+    return mx.broadcast_like(lhs, rhs, lhs_axes, rhs_axes)
+
+
+def _require_dense(forward_stype: str | None) -> None:
+    if forward_stype is not None:
+        check.choice("forward_stype", forward_stype, ("default",))
+
+
+@_operator
+def dot(
+    lhs: Tensor,
+    rhs: Tensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
+) -> Tensor:
+    _require_dense(forward_stype)
+    return mx.dot(lhs, rhs, transpose_a, transpose_b)
+
+
+@_operator
+def batch_dot(
+    lhs: Tensor,
+    rhs: Tensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
+) -> Tensor:
+    _require_dense(forward_stype)
+    return mx.batch_dot(lhs, rhs, transpose_a, transpose_b)
