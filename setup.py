@@ -33,8 +33,15 @@ HOST_FLAGS = [
     "-Wno-psabi",
     "-Wno-unknown-pragmas",
 ]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+# Keep structs of vectors in registers, and interleave independent chains of arithmetic.
+GCC_FLAGS = [
+    "--param=sra-max-scalarization-size-Ospeed=2048",
+    "-fschedule-insns",
+    "-fsched-pressure",
+]
+# The generic tuning copies structs 16 bytes at a time, which stalls the wide loads that follow.
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake-avx512"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
 # Keyed as torch.backends.cpu.get_cpu_capability() names them. "default" is NEON on Arm.
 CPU_FLAGS: dict[str, list[str]] = {"default": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
@@ -45,6 +52,17 @@ CUDA_ARCHITECTURES = "8.0;8.9;9.0;10.0;12.0+PTX"
 def files(*patterns: str) -> list[str]:
     found = (path for pattern in patterns for path in sorted(ROOT.glob(f"csrc/{pattern}")))
     return [str(path.relative_to(ROOT)) for path in found]
+
+
+def compiler_flags() -> list[str]:
+    compiler = cpp_extension.get_cxx_compiler().split()
+    if shutil.which(compiler[0]) is None:
+        sys.exit(
+            f"torch_mxops needs a C++20 compiler, and `{compiler[0]}` was not found. Install "
+            "g++ 11 or later (`apt install g++`), or set CXX to a compiler."
+        )
+    version = subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+    return COMMON_FLAGS + HOST_FLAGS + ([] if "clang" in version else GCC_FLAGS)
 
 
 def cpu_extensions() -> list[Extension]:
@@ -62,7 +80,7 @@ def cpu_extensions() -> list[Extension]:
                 ("CPU_CAPABILITY", isa.upper()),
                 (f"CPU_CAPABILITY_{isa.upper()}", None),
             ],
-            extra_compile_args=COMMON_FLAGS + HOST_FLAGS + CPU_FLAGS[isa],
+            extra_compile_args=compiler_flags() + CPU_FLAGS[isa],
             py_limited_api=True,
         )
         for isa in chosen
@@ -142,15 +160,6 @@ def cuda_extensions() -> list[Extension]:
 
 
 class Build(cpp_extension.BuildExtension):
-    def run(self) -> None:
-        compiler = cpp_extension.get_cxx_compiler().split()[0]
-        if shutil.which(compiler) is None:
-            sys.exit(
-                f"torch_mxops needs a C++20 compiler, and `{compiler}` was not found. Install "
-                "g++ 11 or later (`apt install g++`), or set CXX to a compiler."
-            )
-        super().run()
-
     def build_extension(self, extension: Extension) -> None:
         # The libraries share sources, so each needs its own folder of objects.
         shared: str = self.build_temp

@@ -37,7 +37,7 @@ NO: Any = Default.NO
 def either(value: Any, alias: Any, default: Any, names: str) -> Any:
     """The value of an argument that has two spellings."""
     if alias is default:
-        return default.value if value is default else value
+        return default._value_ if value is default else value
     if value is not default:
         raise TypeError(f"give only one of {names}")
     return alias

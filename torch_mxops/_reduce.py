@@ -36,10 +36,9 @@ def reduced_dims(rank: int, dim: Any, exclude: Any = False) -> int:
 def _axes(
     x: Tensor, dim: Any, axis: Any, keepdim: Any, keepdims: Any, exclude: Any
 ) -> tuple[int, bool]:
-    if axis is not ALL or dim is ALL:
-        dim = check.either(dim, axis, ALL, "dim and axis")
-    if keepdim is NO and keepdims is NO:
-        return reduced_dims(x.ndim, dim, exclude), False
+    if axis is ALL and keepdim is NO and keepdims is NO and exclude is False and type(dim) is int:
+        return 1 << check.dim(dim, x.ndim), False
+    dim = check.either(dim, axis, ALL, "dim and axis")
     keepdim = check.flag("keepdim", check.either(keepdim, keepdims, NO, "keepdim and keepdims"))
     return reduced_dims(x.ndim, dim, exclude), keepdim
 

@@ -61,11 +61,7 @@ class _CsrReduction(torch.autograd.Function):
             axis = dims >> 1
             owner = csr.owners(row_starts, column_of, axis)
             if kind == NORM2:
-                norm = csr.csr_sum(
-                    row_starts, column_of, values, x.shape[1], axis, kind, wide_dtype(x)
-                )
-                slope = norm.masked_fill_(norm == 0, 1)[owner]
-                slope = torch.div(values, slope, out=slope).mul_(gradient[owner]).to(x.dtype)
+                slope = _unit_vectors(x, axis, owner).mul_(gradient[owner]).to(x.dtype)
             else:
                 slope = _stored_gradient(x, values, gradient[owner], dims, kind, 0)
         sparse = torch.sparse_csr_tensor(
@@ -76,6 +72,18 @@ class _CsrReduction(torch.autograd.Function):
 
 def _arrays(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x.crow_indices().contiguous(), x.col_indices().contiguous(), x.values().contiguous()
+
+
+def _unit_vectors(x: Tensor, axis: int, owner: Tensor) -> Tensor:
+    """Each stored entry over the 2-norm of its row or column."""
+    row_starts, column_of, values = _arrays(x)
+    settings = x.shape[1], axis, NORM2, wide_dtype(x)
+    norm = csr.csr_sum(row_starts, column_of, values, *settings)
+    if norm.isinf().any():
+        values = torch.where(norm.isinf()[owner], values * 2.0**-64, values)
+        norm = csr.csr_sum(row_starts, column_of, values, *settings)
+    divisor = norm.masked_fill_(norm == 0, 1)[owner]
+    return torch.div(values, divisor, out=divisor)
 
 
 def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,18 +12,14 @@ MatrixBatch broadcast(const TensorView& view, int64_t batch, int64_t rows, int64
 
 bool sums_in_float(DType dtype) { return dtype <= DType::kFloat; }
 
-#ifdef USE_CUDA
-// cuBLAS reads a matrix only as whole rows or whole columns that do not overlap.
 Tensor addressable(const Tensor& matrices) {
+  if (!kGemmIsBlas) return matrices;
   const int64_t rows = matrices.size(-2), columns = matrices.size(-1);
   const int64_t down = matrices.stride(-2), over = matrices.stride(-1);
   const bool by_rows = (columns == 1 || over == 1) && (rows == 1 || down >= columns);
   const bool by_columns = (rows == 1 || down == 1) && (columns == 1 || over >= rows);
   return by_rows || by_columns ? matrices : torch::stable::contiguous(matrices);
 }
-#else
-const Tensor& addressable(const Tensor& matrices) { return matrices; }
-#endif
 
 // Two matrices, or two batches of them. The flags swap the last two axes.
 Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool transpose_b,
@@ -31,7 +27,7 @@ Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool tr
   const int rank = left.dim();
   MX_REQUIRE((rank == 2 || rank == 3) && right.dim() == rank,
              "the operands must both have 2 or 3 dims");
-  const auto &a_tensor = addressable(left), &b_tensor = addressable(right);
+  const Tensor a_tensor = addressable(left), b_tensor = addressable(right);
   const TensorView a(a_tensor), b(b_tensor);
   const DeviceScope scope(a);
   const ScalarType type = dtype.value_or(a.type);
@@ -58,10 +54,8 @@ Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool tr
   Tensor result = allocate(a, type, Shape(size).last(rank));
   gemm.out = {result.mutable_data_ptr(), dtype_of(type), m * n, n, 1};
   if (result.numel() == 0) return result;
-#ifdef USE_CUDA
-  // cuBLAS adds the product to what the result holds, before it rounds.
-  if (bias) torch::stable::copy_(result, *bias);
-#endif
+  if (kGemmIsBlas && bias) torch::stable::copy_(result, *bias);
+  if (kGemmIsBlas && !bias && k == 0) torch::stable::zero_(result);
   run_gemm(gemm);
   return result;
 }

@@ -70,8 +70,13 @@ Tensor sum(const Tensor& x, int64_t dims, bool keepdim, int64_t kind_number,
     return result;
   }
   with_float_type(call.has_double() || from_integers, [&]<class A>(A) {
-    if (kind == SumKind::kNorm2) return call.run(Sum<A, 2>::of(false, 1));
-    call.run(Sum<A, 1>::of(kind == SumKind::kNorm1, kind == SumKind::kMean ? call.row_size : 1));
+    const bool coarse =
+        size_of(call.input.dtype) == 2 && size_of(dtype_of(type)) == 2 && !from_integers;
+    const int folds = coarse ? kWithin16Bits : kWithin2Eps;
+    // The root halves the error.
+    if (kind == SumKind::kNorm2) return call.run(Sum<A, SumKind::kNorm2>::of(coarse ? folds : 2));
+    if (kind == SumKind::kNorm1) return call.run(Sum<A, SumKind::kNorm1>::of(folds));
+    call.run(Sum<A, SumKind::kSum>::of(folds, kind == SumKind::kMean ? call.row_size : 1));
   });
   return result;
 }
@@ -81,7 +86,8 @@ Tensor norm_backward(const Tensor& gradient, const Tensor& x, int64_t dims, int6
   require_floating(call.input.dtype);
   call.bind_rows(kRowValue, TensorView(gradient));
   Tensor result = call.new_output(call.input.type);
-  with_float_type(call.has_double(), [&]<class A>(A) { call.run(NormGrad<A>{{}, int(order)}); });
+  with_float_type(call.has_double(),
+                  [&]<class A>(A) { call.run(NormGrad<A>{{{}, kWithin8Eps}, int(order)}); });
   return result;
 }
 

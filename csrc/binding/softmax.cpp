@@ -23,8 +23,9 @@ Tensor softmax(const Tensor& x, int64_t dim, int64_t kind, std::optional<ScalarT
   if (call.row_size == 0) return y;
   with_float_type(options.needs_double(call), [&]<class A>(A) {
     const auto scaling = Temperature<A>::of(temperature, sign_of(kind));
-    kind == kLogSoftmax ? call.run(Softmax<A, true>{{}, scaling})
-                        : call.run(Softmax<A, false>{{}, scaling});
+    const int folds = size_of(dtype_of(type)) == 2 ? kWithin16Bits : kWithin8Eps;
+    kind == kLogSoftmax ? call.run(Softmax<A, true>{{}, scaling, folds})
+                        : call.run(Softmax<A, false>{{}, scaling, folds});
   });
   return y;
 }

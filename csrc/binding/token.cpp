@@ -74,7 +74,8 @@ Tensor sum_plane(const Tensor& stats, int plane, ScalarType type, const Tensor* 
   Call call(view, (uint64_t{1} << view.rank()) - 1);
   if (divisor) call.bind_rows(kDivisor, TensorView(*divisor));
   Tensor result = call.new_rows(kRowResult, type);
-  with_float_type(call.has_double(), [&]<class A>(A) { call.run(Sum<A, 1>::of(false, 1)); });
+  with_float_type(call.has_double(),
+                  [&]<class A>(A) { call.run(Sum<A, SumKind::kSum>::of(kWithin2Eps)); });
   return result;
 }
 

@@ -26,4 +26,8 @@ struct Gemm {
 // Defined by each back end. No size is 0, except perhaps k.
 void run_gemm(const Gemm& gemm);
 
+// Whether run_gemm is a BLAS call. That reads a matrix only as whole rows or whole columns, and
+// takes the bias as the initial value of `out`.
+extern const bool kGemmIsBlas;
+
 }  // namespace mxops

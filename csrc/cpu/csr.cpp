@@ -20,6 +20,23 @@ struct PlainTotal {
   void add(double x) {
     sum += power == 2 ? x * x : x;
   }
+  template <int power>
+  void add(const double* values, int64_t count) {
+    constexpr int lanes = 16;
+    int64_t i = 0;
+    if (count >= 2 * lanes) {
+      double partial[lanes] = {};
+      for (; i + lanes <= count; i += lanes) {
+        for (int j = 0; j < lanes; ++j)
+          partial[j] += power == 2 ? values[i + j] * values[i + j] : values[i + j];
+      }
+      MX_UNROLL for (int half = lanes / 2; half > 0; half /= 2) {
+        for (int j = 0; j < half; ++j) partial[j] += partial[j + half];
+      }
+      sum += partial[0];
+    }
+    for (; i < count; ++i) add<power>(values[i]);
+  }
   void merge(const PlainTotal& other) { sum += other.sum; }
   bool restart_in_range() { return false; }
   double value() const { return sum; }
@@ -34,12 +51,15 @@ struct RangedTotal {
     x *= ranged.scale;
     ranged.sum.add(power == 2 ? x * x : x);
   }
+  template <int power>
+  void add(const double* values, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) add<power>(values[i]);
+  }
   void merge(const RangedTotal& other) { ranged.merge(other.ranged); }
   // If the total is out of range, empties it and picks the scale for another pass.
   bool restart_in_range() {
-    const double safe = ranged.safe_scale();
-    if (safe == ranged.scale) return false;
-    ranged = {{}, safe};
+    if (!ranged.is_out_of_range()) return false;
+    ranged = {{}, ranged.safe_scale()};
     return true;
   }
   double value() const { return ranged.sum.value(); }
@@ -65,7 +85,8 @@ class Reducer {
                           Total total;
                           const auto pass = [&]() MX_LAMBDA {
                             values.each(starts[row], starts[row + 1],
-                                        [&](int64_t, double x) { total.template add<power>(x); });
+                                        [&](int64_t, const double* run, int64_t count)
+                                            MX_LAMBDA { total.template add<power>(run, count); });
                           };
                           pass();
                           if (total.restart_in_range()) pass();
@@ -82,6 +103,7 @@ class Reducer {
     const int64_t parts = room >= 32 ? 8 : room >= 2 ? 2 : 1;
     const auto bytes = std::make_unique_for_overwrite<char[]>(parts * columns * sizeof(Total));
     prefer_huge_pages(bytes.get(), parts * columns * sizeof(Total));
+
     Total* const totals = reinterpret_cast<Total*>(bytes.get());
 
     parallel_for(parts, worth_threads_, [&](int64_t begin, int64_t end) {
@@ -91,7 +113,12 @@ class Reducer {
         std::uninitialized_fill_n(own, columns, Total{});
         const auto pass = [&]() MX_LAMBDA {
           values.each(part * entries / parts, (part + 1) * entries / parts,
-                      [&](int64_t i, double x) { own[column_of[i]].template add<power>(x); });
+                      [&](int64_t first, const double* run, int64_t count) MX_LAMBDA {
+                        const Index* const column = column_of + first;
+                        for (int64_t i = 0; i < count; ++i) {
+                          own[column[i]].template add<power>(run[i]);
+                        }
+                      });
         };
         pass();
         if constexpr (!std::is_same_v<Total, PlainTotal>) {
@@ -116,11 +143,13 @@ class Reducer {
    public:
     explicit Values(const Reducer& reducer) : reducer_(reducer) {}
 
+    // Calls f(first, run, count). Runs are cut by [i, end) alone, so sums do not depend on threads.
     template <class F>
     MX_INLINE void each(int64_t i, int64_t end, F f) {
-      while (i < end) {
-        if (i < first_ || i >= end_) refill(i);
-        for (const int64_t stop = std::min(end, end_); i < stop; ++i) f(i, window_[i - first_]);
+      for (; i < end; i += kBatch / 2) {
+        const int64_t count = std::min(kBatch / 2, end - i);
+        if (i < first_ || i + count > end_) refill(i);
+        f(i, window_ + (i - first_), count);
       }
     }
 

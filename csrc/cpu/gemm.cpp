@@ -1,5 +1,10 @@
 // The matrix product for 16-bit operands. Each task owns a block of C and converts what it needs
 // of A and B as it goes, so threads never wait for each other and scratch stays bounded.
+#ifndef __clang__
+// Early scheduling, which helps the other kernels, spills these ones' accumulators.
+#pragma GCC optimize("no-schedule-insns")
+#endif
+
 #include "core/gemm.h"
 
 #include "cpu/gemm_kernels.h"
@@ -212,6 +217,8 @@ Grid choose_grid(const Gemm& gemm, Path path, int threads) {
 }
 
 }  // namespace
+
+const bool kGemmIsBlas = false;
 
 void run_gemm(const Gemm& given) {
   // The kernels want the narrow side to be A's rows.

@@ -68,10 +68,12 @@ void Window<A>::seek_chunk(int64_t chunk) {
   staged_ = 0;
   restricted_ = problem.has(kMask);
   if (limited_) trim_to_limits();
-  pitch = ceil_div<int64_t>(lanes(), kLanes) * kLanes;
+  // An odd number of cache lines spreads a column over all the cache's sets.
+  constexpr int64_t per_line = kCacheLine / sizeof(A);
+  pitch = lanes() <= per_line ? ceil_div<int64_t>(lanes(), kLanes) * kLanes
+                              : (ceil_div(lanes(), per_line) | 1) * per_line;
 }
 
-// Cuts only at whole groups of four vectors, which leaves the order of every sum as it was.
 template <class A>
 void Window<A>::trim_to_limits() {
   Int least = limits()[0], most = least;
@@ -79,19 +81,28 @@ void Window<A>::trim_to_limits() {
     least = std::min(least, limits()[row]);
     most = std::max(most, limits()[row]);
   }
-  if (tiling.along) {
-    constexpr int64_t group = 4 * kLanes;
-    size = std::min(size, ceil_div(std::max<int64_t>(most - start_, 0), group) * group);
+  if (!tiling.along) {
+    restricted_ |= least < start_ + size;
+  } else {
+    size = most <= start_ ? 0 : std::clamp<int64_t>(most - start_, kLanes, size);
   }
-  restricted_ |= least < start_ + size;
 }
 
 template <class A>
-Strided Window<A>::locate(int slot, int64_t rows_ahead) const {
+Lookahead Window<A>::lookahead() const {
+  const Strided input = locate(kInput);
+  const int bytes = size_of(input.dtype);
+  const Strided next = tiling.chunks == 1 ? input.at(rows, 0) : input.at(0, full_size_);
+  return {static_cast<const char*>(next.data), input.line_stride * bytes,
+          input.lane_stride * bytes};
+}
+
+template <class A>
+Strided Window<A>::locate(int slot) const {
   const Operand& operand = problem.operand[slot];
   const int64_t next_row = operand.stride[tiling.row_axis],
                 next_position = operand.stride[tiling.axis];
-  const int64_t offset = chunk_offset_[slot] + rows_ahead * next_row;
+  const int64_t offset = chunk_offset_[slot];
   return {static_cast<char*>(operand.data) + offset * size_of(operand.dtype), operand.dtype,
           tiling.along ? next_row : next_position, tiling.along ? next_position : next_row};
 }
@@ -128,7 +139,7 @@ void Window<A>::copy_kept(const From* source, int64_t source_pitch, To* target,
                           int64_t target_pitch, A fill) {
   using I = Vec<Int>;
   const int64_t line_count = lines(), last = std::max<int64_t>(lanes() - kLanes, 0), start = start_;
-  const bool along = tiling.along;
+
   const auto copy = [&](auto is_unmasked, auto is_within) MX_LAMBDA {
     for (int64_t line = 0; line < line_count; ++line) {
       const auto step = [&](int64_t at) MX_LAMBDA {
@@ -141,14 +152,12 @@ void Window<A>::copy_kept(const From* source, int64_t source_pitch, To* target,
     }
   };
   const auto always = [](int64_t, int64_t) MX_LAMBDA { return ~I{}; };
-  const auto within_limit = [=, limit = limits()](int64_t line, int64_t at) MX_LAMBDA {
-    return along ? lane_numbers<I>() < Int(limit[line] - start - at)
-                 : Int(start + line) < load<Int>(limit + at);
-  };
+  const auto within_limit = [=, limit = limits()](int64_t line, int64_t at)
+                                MX_LAMBDA { return Int(start + line) < load<Int>(limit + at); };
   const auto copy_masked = [&](const auto* mask, int64_t mask_pitch) MX_LAMBDA {
     const auto unmasked = [=](int64_t line, int64_t at)
                               MX_LAMBDA { return load<Int>(mask + line * mask_pitch + at) > 0; };
-    limited_ ? copy(unmasked, within_limit) : copy(unmasked, always);
+    limited_ && !tiling.along ? copy(unmasked, within_limit) : copy(unmasked, always);
   };
 
   if (!problem.has(kMask)) return copy(always, within_limit);
@@ -208,18 +217,18 @@ void Window<A>::commit_output(DType dtype) {
     }
     if (!addressable || !restricted_) stage_out(target, lines(), lanes(), staged, pitch);
   }
-  if (size < full_size_) fill_trimmed_output();
+  if (limited_ && tiling.along) fill_past_limits();
 }
 
 template <class A>
-void Window<A>::fill_trimmed_output() {
-  const Strided tail = locate(kOutput).at(0, size);
-  const int64_t count = full_size_ - size;
-  visit(AllTypes{}, tail.dtype, [&]<class T>(T) {
+void Window<A>::fill_past_limits() {
+  const Strided output = locate(kOutput);
+  const int64_t size = full_size_, stride = output.lane_stride;
+  visit(AllTypes{}, output.dtype, [&]<class T>(T) {
     const T fill = cast_to<T>(problem.operand[kOutput].fill);
     for (int64_t row = 0; row < rows; ++row) {
-      T* const line = static_cast<T*>(tail.data) + row * tail.line_stride;
-      for (int64_t i = 0; i < count; ++i) line[i * tail.lane_stride] = fill;
+      T* const line = static_cast<T*>(output.data) + row * output.line_stride;
+      for (int64_t i = end_of(row); i < size; ++i) line[i * stride] = fill;
     }
   });
 }

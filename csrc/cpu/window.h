@@ -17,6 +17,18 @@ struct Matrix {
   int64_t pitch;  // in elements
 };
 
+// The input that comes after the current chunk, to be fetched while the arithmetic is busy.
+struct Lookahead {
+  const char* data;
+  int64_t line_bytes, element_bytes;
+
+  template <int bytes>
+  MX_INLINE void fetch(int64_t line, int64_t at) const {
+    const char* const address = data + line * line_bytes + at * element_bytes;
+    MX_UNROLL for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(address + i, 0, 2);
+  }
+};
+
 template <class A>
 class Window {
  public:
@@ -34,8 +46,12 @@ class Window {
   Matrix output(DType dtype);
   void commit_output(DType dtype);
   Matrix stash() const { return {buffer(kStashBuffer), pitch}; }
-  // Where `slot` lies in memory, `rows_ahead` rows on. For prefetching only.
-  Strided locate(int slot, int64_t rows_ahead = 0) const;
+  Lookahead lookahead() const;
+
+  // Along: how many of the chunk's positions `row` reaches. The loops stop there, unstaged.
+  int64_t end_of(int64_t row) const {
+    return limited_ ? std::clamp<int64_t>(limits()[row] - start_, 0, size) : size;
+  }
 
   // Per-row values travel through row_values(), which has room for `rows` of 8 bytes.
   template <class T>
@@ -72,12 +88,13 @@ class Window {
   A* buffer(int which) const { return reinterpret_cast<A*>(scratch_ + which * kBufferBytes); }
   int64_t lines() const { return tiling.along ? rows : size; }
   int64_t lanes() const { return tiling.along ? size : rows; }
+  Strided locate(int slot) const;
   bool is_addressable(int slot) const;
   void trim_to_limits();
   template <class From, class To>
   void copy_kept(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
                  A fill);
-  void fill_trimmed_output();
+  void fill_past_limits();
 
   char* const scratch_;
   int64_t tile_offset_[kSlots], chunk_offset_[kElementSlots];

@@ -28,25 +28,24 @@ MX_INLINE V exp2_taylor_from(V f) {
   }
 }
 
-// 2^f for |f| <= 1/2.
+// (2^f - 1) / f for |f| <= 1/2, to full relative precision.
 template <class V>
-MX_INLINE V exp2_fraction(V f) {
+MX_INLINE V exp2_slope(V f) {
+  return exp2_taylor_from<1, sizeof(ScalarOf<V>) == 8 ? 13 : 7>(f);
+}
+
+// The same, only good enough for 1 + f * slope. For float, that is minimax in relative
+// error: 9.2e-8.
+template <class V>
+MX_INLINE V exp2_rough_slope(V f) {
   if constexpr (sizeof(ScalarOf<V>) == 8) {
-    return exp2_taylor_from<0, 13>(f);
+    return exp2_slope(f);
   } else {
-    // Minimax in relative error, 9.2e-8, with the constant term held at 1.
     V p = fused_multiply_add(splat<V>(0.0013264727f), f, splat<V>(0.009671513f));
     p = fused_multiply_add(p, f, splat<V>(0.055507336f));
     p = fused_multiply_add(p, f, splat<V>(0.24022242f));
-    p = fused_multiply_add(p, f, splat<V>(0.693147f));
-    return fused_multiply_add(p, f, splat<V>(1));
+    return fused_multiply_add(p, f, splat<V>(0.693147f));
   }
-}
-
-// 2^f - 1 for |f| <= 1/2, to full relative precision.
-template <class V>
-MX_INLINE V exp2m1_fraction(V f) {
-  return f * exp2_taylor_from<1, sizeof(ScalarOf<V>) == 8 ? 13 : 7>(f);
 }
 
 // z * scale + lift, as a whole power of two and a fraction in [-1/2, 1/2].
@@ -64,7 +63,9 @@ struct Exp2Parts {
     power = bits_as<V>(bits_as<IntOf<V>>(rounded) << kFractionBits<A>);
   }
 
-  MX_INLINE V value() const { return exp2_fraction(fraction) * power; }
+  MX_INLINE V value() const {
+    return fused_multiply_add(exp2_rough_slope(fraction), fraction * power, power);
+  }
 };
 
 // 1/(2k+1) + s2/(2k+3) + ...

@@ -1,5 +1,6 @@
-// The ways to reduce a row. A back end `combine`s at most four Terms at a time, `fold`s each such
-// group into a Total, and `merge`s the Totals of different lanes or threads.
+// The ways to reduce a row. A back end `combine`s Terms in groups of four, combines up to
+// `groups_per_fold` of those, `fold`s the result into a Total, and `merge`s the Totals of different
+// lanes or threads.
 #pragma once
 
 #include "math/lanes.h"
@@ -49,6 +50,9 @@ template <class V, int count = 1>
 struct Sums {
   using Term = Several<V, count>;
   using Total = Several<WideSum<V>, count>;
+  static constexpr bool kRounds = true;
+  // Each one can add half an eps to the error, which is otherwise one eps.
+  int groups_per_fold;
 
   static MX_INLINE Term neutral() { return {}; }
   static MX_INLINE Total start() { return {}; }
@@ -69,6 +73,8 @@ template <class Rule, class V>
 struct Exact {
   using Term = V;
   using Total = V;
+  static constexpr bool kRounds = false;
+  static constexpr int groups_per_fold = 0;  // no limit
 
   static MX_INLINE V start() { return Rule::neutral(); }
   static MX_INLINE void fold(V& total, V term) { total = Rule::combine(total, term); }

@@ -127,7 +127,7 @@ struct ExpState {
         fused_multiply_add(Exponent<V>::finite(top), magnitude(exponent.shrink), exponent.shift);
     const V clamped = exponent.template clamp<kLift>(gap);
     const Exp2Parts<kLift, V> parts(clamped, exponent.to_log2);
-    const Rebase rebase{gap, clamped, exp2m1_fraction(parts.fraction), parts.power};
+    const Rebase rebase{gap, clamped, parts.fraction * exp2_slope(parts.fraction), parts.power};
     rebase.apply(sum);
     top = higher;
     return rebase;
@@ -155,10 +155,10 @@ MX_INLINE void scan_top(Tile& tile, ScalarOf<typename Tile::V> sign) {
 
 // Sets row.sum from row.top.
 template <class Tile, class Uses>
-MX_INLINE void scan_exponentials(Tile& tile, Uses uses) {
+MX_INLINE void scan_exponentials(Tile& tile, Uses uses, int groups_per_fold) {
   using V = typename Tile::V;
   tile.reduce(
-      Sums<V>{}, uses,
+      Sums<V>{groups_per_fold}, uses,
       [](auto& row, auto& element) MX_LAMBDA {
         element.stash = row.exponent.template exp<kLift>(row.exponent.gap(element.input));
         return Several<V, 1>{element.stash};

@@ -107,7 +107,7 @@ struct ExtremeGrad : Op<A> {
     using I = IntOf<V>;
     if (ties == Ties::kSplit) {
       tile.reduce(
-          Sums<V>{}, uses<kUseInput>,
+          Sums<V>{kWithin16Bits}, uses<kUseInput>,
           [](auto& row, auto& element)
               MX_LAMBDA { return Several<V, 1>{element.input == row.best ? splat<V>(1) : V{}}; },
           [](auto& row, auto total) { row.count = total(0); });

@@ -27,11 +27,12 @@
   MX_INSTANTIATE(Extreme<A, false>) \
   MX_INSTANTIATE(Extreme<A, true>)
 
-#define MX_REDUCE_OPS(A)         \
-  MX_EXTREME_OPS(A)              \
-  MX_INSTANTIATE(ExtremeGrad<A>) \
-  MX_INSTANTIATE(Sum<A, 1>)      \
-  MX_INSTANTIATE(Sum<A, 2>)      \
+#define MX_REDUCE_OPS(A)                         \
+  MX_EXTREME_OPS(A)                              \
+  MX_INSTANTIATE(ExtremeGrad<A>)                 \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kSum>)   \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm1>) \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm2>) \
   MX_INSTANTIATE(NormGrad<A>)
 
 #define MX_INTEGER_OPS    \

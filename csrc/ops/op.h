@@ -35,6 +35,10 @@ struct Element {
   IntOf<V> position;
 };
 
+// Values of Sums::groups_per_fold, by the error that the result may have.
+inline constexpr int kWithin2Eps = 1, kWithin8Eps = 4, kWithin32Eps = 16;
+inline constexpr int kWithin16Bits = 64;
+
 // Defaults. A is the type that the op computes in.
 template <class A>
 struct Op {

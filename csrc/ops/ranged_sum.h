@@ -20,10 +20,14 @@ struct RangedSum {
   V scale;
 
   // Plain sums lose nothing to underflow; squares do.
-  MX_INLINE V safe_scale() const {
+  MX_INLINE auto is_out_of_range() const {
     const V size = magnitude(sum.high);
-    const V small = power == 2 ? (size < 1 / kCeiling ? splat<V>(kUp) : scale) : scale;
-    return size <= kCeiling ? small : splat<V>(kDown);
+    return ((size <= kCeiling) & (size >= (power == 2 ? 1 / kCeiling : 0))) == 0;
+  }
+
+  MX_INLINE V safe_scale() const {
+    return is_out_of_range() ? (magnitude(sum.high) < A(1) ? splat<V>(kUp) : splat<V>(kDown))
+                             : scale;
   }
 
   MX_INLINE void rescale(V smaller) {
@@ -41,17 +45,15 @@ struct RangedSum {
   }
 };
 
-// Runs `pass`, which sets row.ranged.sum using row.ranged.scale, a second time if need be.
+// Runs pass(scale_of, extra uses), which sets row.ranged.sum, a second time if need be.
 template <class Tile, class Pass>
 MX_INLINE void scan_in_range(Tile& tile, Pass pass) {
   using V = typename Tile::V;
   tile.each([](auto& row) { row.ranged.scale = splat<V>(1); });
-  for (bool retried = false;; retried = true) {
-    pass();
-    if (retried || !tile.any([](auto& row) { return row.ranged.safe_scale() != row.ranged.scale; }))
-      return;
-    tile.each([](auto& row) { row.ranged.scale = row.ranged.safe_scale(); });
-  }
+  pass([](auto&) MX_LAMBDA { return ScalarOf<V>(1); }, uses<0>);
+  if (!tile.any([](auto& row) { return row.ranged.is_out_of_range(); })) return;
+  tile.each([](auto& row) { row.ranged.scale = row.ranged.safe_scale(); });
+  pass([](auto& row) MX_LAMBDA { return row.ranged.scale; }, uses<kRare>);
 }
 
 }  // namespace mxops

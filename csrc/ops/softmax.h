@@ -10,6 +10,7 @@ template <class A, bool kLog>
 struct Softmax : Op<A> {
   static constexpr bool kHasMap = true;
   Temperature<A> temperature;
+  int groups_per_fold;
 
   template <class V>
   struct Row : ExpState<V> {
@@ -28,7 +29,7 @@ struct Softmax : Op<A> {
     if constexpr (kLog) {
       // The top entry is -log1p(sum of the others), so the others are summed without it.
       tile.reduce(
-          Sums<V, 2>{}, uses<kUseInput | kBusy>,
+          Sums<V, 2>{groups_per_fold}, uses<kUseInput | kBusy>,
           [](auto& row, auto& element) MX_LAMBDA {
             const V gap = row.exponent.gap(element.input);
             const V e = row.exponent.template exp<kLift>(gap);
@@ -39,7 +40,7 @@ struct Softmax : Op<A> {
             row.ties = total(1).high;
           });
     } else {
-      scan_exponentials(tile, uses<kUseInput | kSetStash | kBusy>);
+      scan_exponentials(tile, uses<kUseInput | kSetStash | kBusy>, groups_per_fold);
     }
   }
 
@@ -142,12 +143,13 @@ struct SoftmaxGrad : Op<A> {
   template <class Tile>
   MX_INLINE void scan(Tile& tile) const {
     using V = typename Tile::V;
-    scan_in_range(tile, [&] {
+    scan_in_range(tile, [&](auto scale_of, auto extra) {
       tile.reduce(
-          Sums<V, 2>{}, uses<kUseInput | kUseSecond | (kExp ? kSetStash | kBusy : 0)>,
-          [](auto& row, auto& element) MX_LAMBDA {
+          Sums<V, 2>{kWithin32Eps},
+          uses<extra | kUseInput | kUseSecond | (kExp ? kSetStash | kBusy : 0)>,
+          [scale_of](auto& row, auto& element) MX_LAMBDA {
             const V w = element.stash = weight_of(row, element.input);
-            const V g = element.second * row.ranged.scale;
+            const V g = element.second * scale_of(row);
             return Several<V, 2>{w, kLog ? g : w * g};
           },
           [](auto& row, auto total) {
@@ -164,7 +166,7 @@ struct SoftmaxGrad : Op<A> {
   MX_INLINE void scan_moments(Tile& tile) const {
     using V = typename Tile::V;
     tile.reduce(
-        Sums<V, 2>{}, uses<kUseInput | kUseSecond | kUseStash | kRare>,
+        Sums<V, 2>{kWithin32Eps}, uses<kUseInput | kUseSecond | kUseStash | kRare>,
         [](auto& row, auto& element) MX_LAMBDA {
           const V exact = row.exponent.gap(element.input) * row.exponent.to_z;
           const V z = exact == -kInfinity<A> ? V{} : exact;

@@ -8,11 +8,12 @@ namespace mxops {
 // Mirrored in torch_mxops/_ops/sum.py.
 enum class SumKind : int { kSum, kMean, kNorm1, kNorm2 };
 
-// The state of a sum of elements (power 1) or of their squares (power 2).
-template <class A, int power>
+// The state of a sum of elements, of their magnitudes, or of their squares.
+template <class A, SumKind kind>
 struct PowerSum : Op<A> {
   static constexpr bool kRereads = false;
-  bool absolute;
+  static constexpr int power = kind == SumKind::kNorm2 ? 2 : 1;
+  int groups_per_fold;
 
   template <class V>
   struct Row {
@@ -23,13 +24,12 @@ struct PowerSum : Op<A> {
   template <class Tile>
   MX_INLINE void scan(Tile& tile) const {
     using V = typename Tile::V;
-    const SameWidthInt<A> kept_bits = absolute ? kLargest<SameWidthInt<A>> : -1;
-    scan_in_range(tile, [&] {
+    scan_in_range(tile, [&](auto scale_of, auto extra) {
       tile.reduce(
-          Sums<V>{}, uses<kUseInput>,
-          [kept_bits](auto& row, auto& element) MX_LAMBDA {
-            const V x = element.input * row.ranged.scale;
-            return Several<V, 1>{power == 2 ? x * x : bits_as<V>(bits_as<IntOf<V>>(x) & kept_bits)};
+          Sums<V>{groups_per_fold}, uses<extra | kUseInput>,
+          [scale_of](auto& row, auto& element) MX_LAMBDA {
+            const V x = element.input * scale_of(row);
+            return Several<V, 1>{power == 2 ? x * x : kind == SumKind::kNorm1 ? magnitude(x) : x};
           },
           [](auto& row, auto total) { row.ranged.sum = total(0); });
     });
@@ -41,13 +41,13 @@ struct PowerSum : Op<A> {
   }
 };
 
-// Divides by `count` (1 for a plain sum), or by kDivisor where that is given.
-template <class A, int power>
-struct Sum : PowerSum<A, power> {
+// A mean is a kSum with a `count`, or with the divisor in kDivisor.
+template <class A, SumKind kind>
+struct Sum : PowerSum<A, kind> {
   WideSum<A> count;
 
-  static Sum of(bool absolute, int64_t count) {
-    return {{{}, absolute}, {A(count), A(count - int64_t(A(count)))}};
+  static Sum of(int groups_per_fold, int64_t count = 1) {
+    return {{{}, groups_per_fold}, {A(count), A(count - int64_t(A(count)))}};
   }
 
   // One correction step leaves only the final rounding.
@@ -70,7 +70,8 @@ struct Sum : PowerSum<A, power> {
     }
     tile.store(kRowResult, [&](auto& row) {
       const auto& [sum, scale] = row.ranged;
-      return (power == 2 ? Lanes<V>::sqrt(sum.value()) : divided(sum)) / scale;
+      if (kind == SumKind::kNorm2) return Lanes<V>::sqrt(sum.value()) / scale;
+      return (count.high == 1 ? sum.value() : divided(sum)) / scale;
     });
   }
 };
@@ -78,7 +79,7 @@ struct Sum : PowerSum<A, power> {
 // kRowValue holds the incoming gradient. The 2-norm is computed again rather than saved: the
 // rounded result may have overflowed where the gradient does not.
 template <class A>
-struct NormGrad : PowerSum<A, 2> {
+struct NormGrad : PowerSum<A, SumKind::kNorm2> {
   static constexpr bool kHasMap = true, kRereads = true;
   int order;
 

@@ -90,11 +90,11 @@ struct Token : TokenOp<A, kSmooth> {
     if (!kSmooth && this->has_entropy()) {
       scan_entropy(tile);
     } else {
-      scan_exponentials(tile, uses<kUseInput | kBusy>);
+      scan_exponentials(tile, uses<kUseInput | kBusy>, kWithin32Eps);
     }
     if constexpr (kSmooth) {
       tile.reduce(
-          Sums<V, 2>{}, uses<kUseInput | kUseSecond>,
+          Sums<V, 2>{kWithin32Eps}, uses<kUseInput | kUseSecond>,
           [share = this->class_share](auto& row, auto& element) MX_LAMBDA {
             const V w = element.second * share;
             return Several<V, 2>{w * row.exponent.gap(element.input) * row.exponent.to_z, w};
@@ -117,7 +117,7 @@ struct Token : TokenOp<A, kSmooth> {
   MX_INLINE void scan_entropy(Tile& tile) const {
     using V = typename Tile::V;
     tile.reduce(
-        Sums<V, 2>{}, uses<kUseInput | kBusy>,
+        Sums<V, 2>{kWithin32Eps}, uses<kUseInput | kBusy>,
         [](auto& row, auto& element) MX_LAMBDA {
           const V gap = row.exponent.template clamp<kLift>(row.exponent.gap(element.input));
           const V e = row.exponent.template exp_of_clamped<kLift>(gap);
@@ -280,7 +280,7 @@ struct TokenGrad : TokenOp<A, kSmooth> {
   MX_INLINE void scan(Tile& tile) const {
     using V = typename Tile::V;
     tile.reduce(
-        Sums<V>{}, uses<kUses | kRare>,
+        Sums<V>{kWithin32Eps}, uses<kUses | kRare>,
         [](auto& row, auto& element) MX_LAMBDA {
           const V z = row.exponent.gap(element.input) * row.exponent.to_z;
           return Several<V, 1>{z == -kInfinity<A> ? V{} : dz<true>(row, element) * z};

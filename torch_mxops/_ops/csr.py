@@ -13,9 +13,11 @@ CHECK_ONLY = -1  # as `axis`
 def owners(row_starts: Tensor, column_of: Tensor, axis: int) -> Tensor:
     """For each entry, the element of the result that it belongs to."""
     if axis == 0:
-        return column_of.long()
+        return column_of
     entries = torch.arange(column_of.numel(), device=column_of.device, dtype=row_starts.dtype)
-    return torch.searchsorted(row_starts[1:], entries, right=True)
+    return torch.searchsorted(
+        row_starts[1:], entries, right=True, out_int32=entries.dtype == torch.int32
+    )
 
 
 def scatter_sum(values: Tensor, owner: Tensor, count: int) -> Tensor:

@@ -50,6 +50,10 @@ def _save(ctx: Any, result: Tensor, a: Tensor, b: Tensor, *rest: Any) -> None:
     ctx.bias = (bias.shape, bias.dtype) if needs_bias else None
 
 
+def uses_cublas(x: Tensor) -> bool:
+    return x.is_cuda
+
+
 def narrow_gradient(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A float32 gradient as a 16-bit tensor that fills its range, and the factor that restores it.
 
@@ -69,7 +73,7 @@ def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     transpose_a, transpose_b, a_dtype, b_dtype = ctx.settings
     gradients = {} if ctx.bias is None else {_BIAS: sum_to_shape(gradient, *ctx.bias)}
     factor = None
-    if gradient.is_cuda and gradient.dtype != a_dtype:
+    if gradient.dtype != a_dtype and uses_cublas(gradient):
         if a_dtype == torch.float16:
             gradient, factor = narrow_gradient(gradient, a_dtype)
         else:

@@ -57,7 +57,7 @@ def define(
     dispatch = op._op
     composite = _with_defaults(composite, op._schema)
 
-    def kernel(*args: Any) -> Any:
+    def kernel(args: tuple[Any, ...]) -> Any:
         try:
             with _AutoDispatchBelowAutograd():
                 return dispatch(*args)
@@ -73,21 +73,26 @@ def define(
             return composite(*args)
         if is_grad_enabled() and _any_requires_grad(*args):
             return differentiate(*args)
-        return kernel(*args)
+        return kernel(args)
+
+    # Shorter calls have no tensor but the first.
+    tensors = [
+        i for i, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)
+    ]
+    alone = tensors[1] if len(tensors) > 1 else len(op._schema.arguments)
 
     def call(*args: Any) -> Any:
         x = args[lead]
         if type(x) in _PLAIN_TENSORS and not is_dynamo_compiling():
+            # `route`, spelled out for the common case: on tiny tensors each Python call shows.
             if (
                 not x.is_cpu
                 or peek_interpreter_stack() is not None
                 or forward_ad._current_level >= 0
             ):
                 return route(*args)
-            # The common case, spelled out: on tiny tensors each Python call shows.
-            if is_grad_enabled() and _any_requires_grad(*args):
-                return differentiate(*args)
-            return kernel(*args)
+            learns = x.requires_grad or (len(args) > alone and _any_requires_grad(*args))
+            return differentiate(*args) if learns and is_grad_enabled() else kernel(args)
         if is_distributed(x):
             from torch_mxops import _sharding
 
@@ -105,7 +110,7 @@ def _function_for(
     name: str, kernel: AnyFunction, save: AnyFunction, backward: AnyFunction
 ) -> AnyFunction:
     def forward(ctx: Any, *args: Any) -> Any:
-        result = kernel(*args)
+        result = kernel(args)
         save(ctx, result, *args)
         return result
 
