@@ -86,7 +86,7 @@ class Call {
       else if (keepdim)
         size[rank++] = 1;
     }
-    Tensor result = allocate(input, type, {size, rank});
+    Tensor result = allocate(input.device, type, {size, rank});
     bind_rows(slot, TensorView(result), planes);
     return result;
   }
@@ -94,7 +94,7 @@ class Call {
   // Stands in for a result that was not asked for.
   Tensor new_placeholder(ScalarType type) const {
     const int64_t size[] = {0};
-    return allocate(input, type, size);
+    return allocate(input.device, type, size);
   }
 
   // Whether float32 lanes would lose what an operand holds.
@@ -114,7 +114,7 @@ class Call {
 
   template <class StrideOf>
   void attach(Slot slot, const TensorView& view, double fill, StrideOf stride_of) {
-    MX_REQUIRE(view.is_beside(input), "the tensors must be on one device");
+    MX_REQUIRE(view.device == input.device, "the tensors must be on one device");
     for (int axis = 0; axis < input.rank(); ++axis) layout_.stride[slot][axis] = stride_of(axis);
     Operand& operand = problem_.operand[slot];
     operand.data = view.data;

@@ -21,7 +21,7 @@ Tensor csr_sum(const Tensor& row_starts, const Tensor& column_of, const Tensor& 
                    entries.dtype, starts.size[0] - 1, columns,      entries.size[0]};
   const bool reduces = axis == 0 || axis == 1;
   const int64_t size[] = {!reduces ? 0 : axis == 0 ? columns : matrix.rows};
-  Tensor result = allocate(entries, dtype, size);
+  Tensor result = allocate(entries.device, dtype, size);
   MX_REQUIRE(
       reduces ? reduce_csr(matrix, axis, SumKind(kind), result.mutable_data_ptr(), dtype_of(dtype))
               : is_well_formed(matrix),

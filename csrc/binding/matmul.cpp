@@ -31,7 +31,7 @@ Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool tr
   const TensorView a(a_tensor), b(b_tensor);
   const DeviceScope scope(a);
   const ScalarType type = dtype.value_or(a.type);
-  MX_REQUIRE(a.is_beside(b), "the tensors must be on one device");
+  MX_REQUIRE(a.device == b.device, "the tensors must be on one device");
   MX_REQUIRE(sums_in_float(a.dtype) && sums_in_float(b.dtype) && sums_in_float(dtype_of(type)),
              "the dtypes must be float16, bfloat16 or float32");
 
@@ -45,13 +45,13 @@ Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool tr
   gemm.b = transpose_b ? broadcast(b, batch, n, k).transposed() : broadcast(b, batch, k, n);
   if (bias) {
     const TensorView view(*bias);
-    MX_REQUIRE(view.is_beside(a) && view.rank() <= rank && is_floating(view.dtype),
+    MX_REQUIRE(view.device == a.device && view.rank() <= rank && is_floating(view.dtype),
                "bias must be a float tensor on the operands' device that broadcasts to the result");
     gemm.bias = broadcast(view, batch, m, n);
   }
 
   const int64_t size[] = {batch, m, n};
-  Tensor result = allocate(a, type, Shape(size).last(rank));
+  Tensor result = allocate(a.device, type, Shape(size).last(rank));
   gemm.out = {result.mutable_data_ptr(), dtype_of(type), m * n, n, 1};
   if (result.numel() == 0) return result;
   if (kGemmIsBlas && bias) torch::stable::copy_(result, *bias);

@@ -54,6 +54,11 @@ inline DType dtype_of(ScalarType type) {
   }
 }
 
+struct Device {
+  int32_t type, index;
+  bool operator==(const Device&) const = default;
+};
+
 struct TensorView {
   explicit TensorView(const Tensor& tensor)
       : type(tensor.scalar_type()),
@@ -62,16 +67,13 @@ struct TensorView {
     const auto shape = tensor.sizes();
     size = {shape.data(), shape.size()};
     stride = tensor.strides().data();
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
-    device_index = tensor.get_device_index();
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.type));
+    device.index = tensor.get_device_index();
     MX_REQUIRE(rank() <= kMaxRank, "tensors have at most 64 dims");
     MX_REQUIRE(data || tensor.numel() == 0, "a tensor has no storage");
   }
 
   int rank() const { return size.size(); }
-  bool is_beside(const TensorView& other) const {
-    return device_type == other.device_type && device_index == other.device_index;
-  }
 
   // The stride with which this tensor's `axis` covers `extent` elements.
   int64_t broadcast_stride(int axis, int64_t extent) const {
@@ -86,27 +88,26 @@ struct TensorView {
   void* data;
   Shape size;
   const int64_t* stride;
-  int32_t device_type, device_index;
+  Device device;
 };
 
 // Makes the tensor's device current for as long as it lives.
 struct DeviceScope {
 #ifdef USE_CUDA
-  explicit DeviceScope(const TensorView& view) : guard(view.device_index) {}
+  explicit DeviceScope(const TensorView& view) : guard(view.device.index) {}
   torch::stable::accelerator::DeviceGuard guard;
 #else
   explicit DeviceScope(const TensorView&) {}
 #endif
 };
 
-inline Tensor allocate(const TensorView& beside, ScalarType type, Shape size,
-                       const int64_t* stride) {
+inline Tensor allocate(Device device, ScalarType type, Shape size, const int64_t* stride) {
   size_t bytes = size_of(dtype_of(type));
   for (const int64_t extent : size) bytes *= extent;
   AtenTensorHandle handle;
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
-  if (aoti_torch_empty_strided(size.size(), size.data(), stride, code, beside.device_type,
-                               beside.device_index, &handle) != 0) {
+  if (aoti_torch_empty_strided(size.size(), size.data(), stride, code, device.type, device.index,
+                               &handle) != 0) {
     // The C interface drops the exception's type; torch_mxops/_ops/operator.py restores it.
     throw std::runtime_error("torch_mxops: out of memory allocating " + std::to_string(bytes) +
                              " bytes");
@@ -118,13 +119,13 @@ inline Tensor allocate(const TensorView& beside, ScalarType type, Shape size,
   return result;
 }
 
-inline Tensor allocate(const TensorView& beside, ScalarType type, Shape size) {
+inline Tensor allocate(Device device, ScalarType type, Shape size) {
   int64_t stride[kMaxRank + 1], step = 1;
   for (int axis = size.size() - 1; axis >= 0; --axis) {
     stride[axis] = step;
     step *= std::max<int64_t>(size[axis], 1);
   }
-  return allocate(beside, type, size, stride);
+  return allocate(device, type, size, stride);
 }
 
 // Dense, with its axes in the same order in memory as `like`'s. Expanded axes keep their place.
@@ -144,7 +145,7 @@ inline Tensor allocate_like(const TensorView& like, ScalarType type) {
     stride[order[i]] = step;
     step *= std::max<int64_t>(like.size[order[i]], 1);
   }
-  return allocate(like, type, like.size, stride);
+  return allocate(like.device, type, like.size, stride);
 }
 
 }  // namespace mxops

@@ -29,7 +29,7 @@ class CpuTile {
   }
 
   bool has(int slot) const { return window.problem.has(slot); }
-  bool is_whole() const { return window.tiling.chunks == 1; }
+  bool keeps_stash() const { return window.tiling.chunks == 1; }
 
   template <class F>
   void each(F f) {

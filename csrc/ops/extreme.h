@@ -8,7 +8,7 @@ namespace mxops {
 // kRowValue may hold `initial`. kWithIndex stores the position instead of the value.
 template <class A, bool kWithIndex>
 struct Extreme : Op<A> {
-  static constexpr bool kRereads = kWithIndex;
+  static constexpr bool kRereads = kWithIndex, kFillIsNeutral = false;
   using Bits = SameWidthInt<A>;
   Bits flip;  // reverses the order for min: the sign bit of a float, every bit of an integer
 
@@ -82,7 +82,7 @@ enum class Ties : int { kAll, kSplit, kFirst };
 // kStats holds the result, kRowSecond its gradient, and kRowValue may hold `initial`.
 template <class A>
 struct ExtremeGrad : Op<A> {
-  static constexpr bool kHasMap = true;
+  static constexpr bool kHasMap = true, kFillIsNeutral = false;
   Ties ties;
 
   template <class V>

@@ -45,6 +45,8 @@ struct Op {
   using Scalar = A;
   static constexpr bool kHasSecond = false;
   static constexpr bool kHasMap = false;
+  // Whether padding a row with the input's fill value changes nothing.
+  static constexpr bool kFillIsNeutral = true;
   static constexpr bool kRereads = true;  // whether it passes over a chunk more than once
 
   MX_INLINE bool scans() const { return true; }

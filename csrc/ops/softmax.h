@@ -64,7 +64,7 @@ struct Softmax : Op<A> {
         return fused_multiply_add(row.exponent.gap(element.input), row.exponent.to_z,
                                   row.normaliser);
       });
-    } else if (tile.is_whole()) {
+    } else if (tile.keeps_stash()) {
       tile.map(uses<kUseStash>,
                [](auto& row, auto& element) MX_LAMBDA { return element.stash * row.normaliser; });
     } else {
@@ -166,11 +166,11 @@ struct SoftmaxGrad : Op<A> {
   MX_INLINE void scan_moments(Tile& tile) const {
     using V = typename Tile::V;
     tile.reduce(
-        Sums<V, 2>{kWithin32Eps}, uses<kUseInput | kUseSecond | kUseStash | kRare>,
+        Sums<V, 2>{kWithin32Eps}, uses<kUseInput | kUseSecond | kRare>,
         [](auto& row, auto& element) MX_LAMBDA {
           const V exact = row.exponent.gap(element.input) * row.exponent.to_z;
           const V z = exact == -kInfinity<A> ? V{} : exact;
-          const V wz = element.stash * z;
+          const V wz = weight_of(row, element.input) * z;
           return Several<V, 2>{wz, element.second * row.ranged.scale * (kLog ? z : wz)};
         },
         [](auto& row, auto total) {
@@ -226,7 +226,7 @@ struct SoftmaxGrad : Op<A> {
   template <class Tile>
   MX_INLINE void map(Tile& tile) const {
     if constexpr (kExp) {
-      if (tile.is_whole()) {
+      if (tile.keeps_stash()) {
         return tile.map(uses<kUseStash | kUseSecond>, [](auto& row, auto& element) MX_LAMBDA {
           return gradient(row, element.stash, element.second);
         });

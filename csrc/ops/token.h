@@ -32,7 +32,7 @@ struct Target {
 // kSecond holds cross_entropy's class weights. kSmooth spreads `smoothing` over them.
 template <class A, bool kSmooth>
 struct TokenOp : Op<A> {
-  static constexpr bool kHasSecond = kSmooth;
+  static constexpr bool kHasSecond = kSmooth, kFillIsNeutral = !kSmooth;
   Temperature<A> temperature;
   TokenKind kind;
   A target_share;  // 1 - label_smoothing
@@ -185,16 +185,19 @@ struct Token : TokenOp<A, kSmooth> {
 
   template <class Tile>
   MX_INLINE void finish(Tile& tile) const {
+    using V = typename Tile::V;
     const TokenKind kind = this->kind;
     const auto store_stat = [&](int plane, auto value) { tile.store(kStats, value, plane); };
     store_stat(kTopPlane, [](auto& row) { return row.top; });
     store_stat(kSumPlane, [](auto& row) { return row.sum.value() * row.kUnlift; });
     store_stat(kMomentPlane, [](auto& row) {
-      return kSmooth ? row.spread.value() : row.moment.value() / row.sum.value();
+      if constexpr (kSmooth) return row.spread.value();
+      return row.sum.high > A(0) ? row.moment.value() / row.sum.value() : V{};
     });
-    if (kind == TokenKind::kCrossEntropy) {
-      store_stat(kWeightPlane, [](auto& row) { return row.target.weight; });
-      store_stat(kLossPlane, [&](auto& row) { return loss(row); });
+    const bool is_loss = kind == TokenKind::kCrossEntropy;
+    store_stat(kWeightPlane, [](auto& row) { return row.target.weight; });
+    store_stat(kLossPlane, [&](auto& row) { return is_loss ? loss(row) : V{}; });
+    if (is_loss) {
       if (tile.has(kRowValue)) tile.store(kRowValue, [&](auto& row) { return loss(row); });
     } else if constexpr (!kSmooth) {
       if (tile.has(kIndex)) tile.store(kRowValue, [](auto& row) { return log_prob(row); });
@@ -243,9 +246,10 @@ struct TokenGrad : TokenOp<A, kSmooth> {
         row.tilt = -g / row.sum;
         row.flat -= row.tilt * row.mean;
       });
-    } else if (this->kind == TokenKind::kLogSumExp) {
+    }
+    if (!tile.has(kIndex)) {
       tile.skip([](auto& row) { return row.sum == A(0); });
-    } else {
+    } else if (!tile.has(kRowSecond)) {
       tile.skip([](auto& row) { return row.target.left_out(); });
     }
   }

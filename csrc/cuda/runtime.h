@@ -1,0 +1,16 @@
+// What the CUDA kernels need from torch. The tensors' device is already the current one.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+namespace mxops {
+
+cudaStream_t current_stream();
+void check_cuda(cudaError_t status);
+
+// From torch's caching allocator, so it may be released as soon as its kernels are queued.
+std::shared_ptr<void> device_scratch(size_t bytes);
+
+}  // namespace mxops

@@ -1,0 +1,3 @@
+#include "cuda/engine.h"
+
+MX_SOFTMAX_OPS(double)

@@ -1,0 +1,3 @@
+#include "cuda/engine.h"
+
+MX_TOKEN_OPS(double)

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Compiles the CPU kernels for the processor family that this machine is not.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+include=$(python -c 'import torch, os; print(os.path.dirname(torch.__file__))')/include
+if [ "$(uname -m)" = x86_64 ]; then
+  compile="aarch64-linux-gnu-g++ -DCPU_CAPABILITY=DEFAULT"
+else
+  compile="x86_64-linux-gnu-g++ -DCPU_CAPABILITY=AVX2 -DCPU_CAPABILITY_AVX2 -mavx2 -mfma -mf16c"
+fi
+printf '%s\n' csrc/cpu/*.cpp csrc/binding/*.cpp |
+  xargs -P "$(nproc)" -n 1 $compile -std=c++20 -O1 -w -Icsrc -isystem "$include" -o /dev/null -c
+echo "compiled with ${compile%% *}"
