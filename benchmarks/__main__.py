@@ -51,7 +51,8 @@ def main() -> None:
     processor = (
         f"{torch.cpu.get_capabilities().get('cpu_name')}, {CPU_ISA}, {arguments.threads} threads"
     )
-    machine = f"{torch.cuda.get_device_name() if arguments.device == 'cuda' else processor}, torch {torch.__version__}"
+    hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else processor
+    machine = f"{hardware}, torch {torch.__version__}"
     print(machine)
     compiles = not (arguments.quick or arguments.no_compile)
 

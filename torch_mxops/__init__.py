@@ -7,10 +7,12 @@ from torch_mxops._softmax import log_softmax, softmax, softmin
 from torch_mxops._token import cross_entropy, entropy, log_prob, logsumexp
 
 # These are written in terms of the functions above.
-from torch_mxops import nd  # isort: skip
+from torch_mxops import nd, nn  # isort: skip
+from torch_mxops._accelerate import accelerate  # isort: skip
 
 __version__ = "0.1.0"
 __all__ = [
+    "accelerate",
     "argmax",
     "argmin",
     "batch_dot",
@@ -28,6 +30,7 @@ __all__ = [
     "mean",
     "min",
     "nd",
+    "nn",
     "norm",
     "pick",
     "softmax",

@@ -133,7 +133,7 @@ def broadcast_like(
     lhs_axes: int | Sequence[int] | None = None,
     rhs_axes: int | Sequence[int] | None = None,
 ) -> Tensor:
-    """A view of x with `other`'s shape, or in which axis lhs_axes[i] has the size of its rhs_axes[i]."""
+    """A view of x with `other`'s shape, or with only lhs_axes sized as `other`'s rhs_axes."""
     check.tensor("x", x, None)
     check.tensor("other", other, None)
     if lhs_axes is None and rhs_axes is None:

@@ -1,5 +1,6 @@
 """Loads the compiled libraries, and knows which devices they serve."""
 
+import pkgutil
 import warnings
 from pathlib import Path
 
@@ -12,39 +13,43 @@ if torch.__version__ < "2.11.0a0":
     )
 
 
-def _library(name: str) -> Path:
-    return Path(__file__).with_name(f"_{name}.abi3.so")
+def _find_libraries() -> dict[str, str]:
+    """Run from a checkout after `pip install .`, the sources come first and the libraries later."""
+    for folder in pkgutil.extend_path([str(Path(__file__).parent)], "torch_mxops"):
+        if found := {path.name.split(".")[0]: str(path) for path in Path(folder).glob("_*.so")}:
+            return found
+    return {}
 
 
-def _load_cpu() -> str:
-    """Loads the widest variant that was built and that torch itself would use."""
-    widest_first = ["avx512", "avx2", "default"]
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    usable = widest_first[widest_first.index(capability) :] if "avx" in capability else ["default"]
-    for isa in usable:
-        if _library(f"cpu_{isa}").exists():
-            torch.ops.load_library(str(_library(f"cpu_{isa}")))
-            return isa
-    raise ImportError(
-        f"{Path(__file__).parent} has no compiled kernels for this processor. Install with "
-        "`pip install --no-build-isolation .`, and import the package from outside its checkout."
-    )
+def _usable_isas() -> list[str]:
+    """The variants that were built and that torch itself would run here, widest first."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    wider = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(capability, [])
+    return [isa for isa in [*wider, "default"] if f"_cpu_{isa}" in _LIBRARIES]
 
 
 def _load_cuda() -> str | None:
     """Returns why there are no CUDA kernels, or None once they are loaded."""
-    if not _library("cuda").exists():
+    if "_cuda" not in _LIBRARIES:
         return "the package was built without them"
     if torch.version.cuda is None:
         return "this torch is not a CUDA build"
     try:
-        torch.ops.load_library(str(_library("cuda")))
+        torch.ops.load_library(_LIBRARIES["_cuda"])
     except OSError as error:
         return f"they were built for another CUDA release ({error.__cause__ or error})"
     return None
 
 
-CPU_ISA = _load_cpu()
+_LIBRARIES = _find_libraries()
+USABLE_ISAS = _usable_isas()
+if not USABLE_ISAS:
+    raise ImportError(
+        "torch_mxops has no compiled kernels for this processor. Run "
+        "`pip install --no-build-isolation .` in its checkout."
+    )
+CPU_ISA = USABLE_ISAS[0]
+torch.ops.load_library(_LIBRARIES[f"_cpu_{CPU_ISA}"])
 CUDA_ABSENCE = _load_cuda()
 _serves_gpu: dict[int, bool] = {}
 

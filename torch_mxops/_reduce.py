@@ -93,7 +93,7 @@ def max(
 
     With ties="all", every element equal to the result gets the whole gradient. Ties are common in
     16-bit floats, and the gradient is then scaled up by their number. "split" shares it among
-    them, as torch.amax does, and "first" gives it to the first. `initial` is one more, last element.
+    them, as torch.amax does, and "first" gives it to the first. `initial` is a last element.
     """
     return _extreme(False, x, dtype, initial, ties, dim, axis, keepdim, keepdims, exclude)
 
@@ -172,7 +172,7 @@ def norm(
     axis: Dims = ALL,
     keepdims: bool = NO,
 ) -> Tensor:
-    """The entrywise 1-norm or 2-norm over `dim`, with gradient 0 at 0. x may be sparse, as in `sum`."""
+    """The entrywise 1-norm or 2-norm over `dim`, with gradient 0 at 0. x may be sparse."""
     if isinstance(ord, bool) or ord not in (1, 2):
         raise ValueError(f"ord is {ord!r}; it must be 1 or 2")
     return _sum(
@@ -201,7 +201,7 @@ def argmax(
     axis: int | None = ALL,
     keepdims: bool = NO,
 ) -> Tensor:
-    """The int64 index of the first largest value, or first NaN, along `dim` or in the flattened x."""
+    """The index of the first largest value or first NaN, along `dim` or in the flattened x."""
     return _arg_extreme(False, x, dim, axis, keepdim, keepdims)
 
 
@@ -213,5 +213,5 @@ def argmin(
     axis: int | None = ALL,
     keepdims: bool = NO,
 ) -> Tensor:
-    """The int64 index of the first smallest value, or first NaN, along `dim` or in the flattened x."""
+    """The index of the first smallest value or first NaN, along `dim` or in the flattened x."""
     return _arg_extreme(True, x, dim, axis, keepdim, keepdims)

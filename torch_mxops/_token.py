@@ -27,7 +27,8 @@ def _index(name: str, index: Tensor, logits: Tensor, dim: int) -> Tensor:
         index = index.squeeze(dim)
     if index.shape != rows:
         raise ValueError(
-            f"{name} has shape {tuple(index.shape)}; it must have one class a row, in shape {tuple(rows)}"
+            f"{name} has shape {tuple(index.shape)}; "
+            f"it must have one class a row, in shape {tuple(rows)}"
         )
     return check.as_index(index)
 

@@ -94,9 +94,10 @@ def define(
             learns = x.requires_grad or (len(args) > alone and _any_requires_grad(*args))
             return differentiate(*args) if learns and is_grad_enabled() else kernel(args)
         if is_distributed(x):
-            from torch_mxops import _sharding
+            from torch_mxops import _sharded_tokens, _sharding
 
-            return _with_defaults(_sharding.RULES[name], op._schema)(*args)
+            rule = _sharded_tokens.token if name == "token" else getattr(_sharding, name)
+            return _with_defaults(rule, op._schema)(*args)
         return op(*args)
 
     LIBRARY.impl(name, route, "Autograd")

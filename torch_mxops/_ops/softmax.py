@@ -72,8 +72,8 @@ def _from_input_fake(
 
 
 softmax_backward = define(
-    f"softmax_backward(Tensor gradient, Tensor y, int dim, int kind, ScalarType? dtype=None, {OPTIONS})"
-    " -> Tensor",
+    "softmax_backward(Tensor gradient, Tensor y, int dim, int kind, ScalarType? dtype=None,"
+    f" {OPTIONS}) -> Tensor",
     fake=lambda gradient, y, dim, kind, dtype, *options: empty_like(y, dtype),
     composite=_backward_composite,
 )

@@ -19,7 +19,7 @@ SUM, MEAN, NORM1, NORM2 = range(4)
 
 
 def safe_unit(largest: Tensor) -> Tensor:
-    """A power of two to divide by, so that sums and squares of values up to `largest` stay in range."""
+    """A power of two to divide by, which keeps sums and squares of such values in range."""
     step = 2.0 ** (600 if largest.dtype == torch.float64 else 80)
     one = torch.ones_like(largest)
     return torch.where(

@@ -1,0 +1,163 @@
+"""accelerate(): unchanged model code on our kernels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import torch_mxops as mx
+from torch_mxops import _accelerate_products as products
+from torch_mxops._checks import FLOATS
+from torch_mxops._native import has_kernels
+from torch_mxops._ops.operator import is_transformed
+from torch_mxops.nn import loss_dtype
+
+# Below these sizes, the cost of a call from Python outweighs the kernels' gain.
+_MIN_ELEMENTS, _MIN_ELEMENTS_WITH_GRAD, _MIN_MATRIX_ELEMENTS = 16384, 65536, 1024
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def _learns(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _is_worthwhile(x: Any) -> bool:
+    if type(x) not in _PLAIN_TENSORS or x.dtype not in FLOATS or not has_kernels(x):
+        return False
+    if not _learns(x):
+        return x.numel() >= _MIN_ELEMENTS
+    # Checkpointing installs such hooks, and needs the tensors that torch's own op would save.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return hooks is None and x.numel() >= _MIN_ELEMENTS_WITH_GRAD
+
+
+# Each replacement has torch's signature, and returns None for a call that it does not cover.
+def _softmax(
+    ours: Callable[..., Tensor],
+    input: Tensor,
+    dim: Any = None,
+    dtype: Any = None,
+    *,
+    _stacklevel: int = 3,
+) -> Tensor | None:
+    # torch rounds the input to a narrower dtype first.
+    if not _is_worthwhile(input) or (dtype and torch.promote_types(input.dtype, dtype) != dtype):
+        return None
+    return ours(input, dim, dtype).contiguous()
+
+
+def _extreme(
+    ours: Callable[..., Tensor], input: Tensor, dim: Any = (), keepdim: bool = False
+) -> Tensor | None:
+    # torch's float32 forward is already at the memory limit.
+    if not _is_worthwhile(input) or not (_learns(input) or input.itemsize == 2):
+        return None
+    return ours(input, None if dim in ((), []) else dim, keepdim, ties="split")
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    **options: Any,
+) -> Tensor | None:
+    if not _is_worthwhile(input) or size_average is not None or reduce is not None:
+        return None
+    if (
+        target.dtype != torch.int64
+        or target.ndim != input.ndim - 1
+        or (weight is not None and weight.dtype != input.dtype)
+    ):
+        return None
+    return mx.cross_entropy(input, target, weight, dtype=loss_dtype(input), **options)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Inference only: with no graph to record, this skips the cost of a dispatch mode."""
+    operands = [input, weight] if bias is None else [input, weight, bias]
+    if any(type(x) not in _PLAIN_TENSORS or _learns(x) for x in operands):
+        return None
+    return mx.linear(input, weight, bias)
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {
+    **{
+        getattr(owner, name): partial(_softmax, getattr(mx, name))
+        for owner in (torch, Tensor, F, torch.special)
+        for name in ("softmax", "log_softmax")
+    },
+    **{
+        getattr(owner, f"a{name}"): partial(_extreme, getattr(mx, name))
+        for owner in (torch, Tensor)
+        for name in ("max", "min")
+    },
+    F.softmin: partial(_softmax, mx.softmin),
+    F.cross_entropy: _cross_entropy,
+    F.linear: _linear,
+}
+_PRODUCTS = {
+    *(
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("mm", "addmm", "bmm", "baddbmm", "matmul")
+    ),
+    *(Tensor.__matmul__, Tensor.__rmatmul__, torch.einsum, torch.tensordot),
+    *(F.linear, F.multi_head_attention_forward),
+}
+_WATCHED = {*_REPLACEMENTS, *_PRODUCTS}
+
+
+def _multiplies_float16(values: Any) -> bool:
+    autocasts = (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16
+    )
+    for x in values:
+        if (
+            isinstance(x, Tensor)
+            and (autocasts or x.dtype == torch.float16)
+            and x.is_cpu
+            and x.numel() >= _MIN_MATRIX_ELEMENTS
+        ):
+            return True
+    return False
+
+
+class _Accelerate(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or function not in _WATCHED:
+            return function(*args, **kwargs)
+        is_product = function in _PRODUCTS
+        # Other dispatch modes, selective checkpointing among them, expect to see torch's own ops.
+        if (
+            (is_product and not _multiplies_float16((*args, *kwargs.values())))
+            or is_transformed()
+            or torch._C._len_torch_dispatch_stack()
+        ):
+            return function(*args, **kwargs)
+        if function in _REPLACEMENTS:
+            # Whatever we refuse, torch either serves or refuses in its own words.
+            with contextlib.suppress(TypeError, ValueError, IndexError):
+                if (result := _REPLACEMENTS[function](*args, **kwargs)) is not None:
+                    return result
+        return products.call(function, args, kwargs) if is_product else function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def accelerate() -> Iterator[None]:
+    """Within this block or decorated function, torch's own functions run on our kernels.
+
+    It covers softmax, log_softmax, softmin, cross_entropy, amax, amin and float16 CPU matrix
+    products, in the calling thread. Their backward passes are covered too, whenever they run.
+    """
+    with _Accelerate():
+        yield

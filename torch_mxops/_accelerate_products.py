@@ -1,0 +1,101 @@
+"""Runs torch's float16 CPU matrix products on our kernels, underneath autograd.
+
+Autograd records torch's own nodes and saved tensors. That is what keeps checkpointing right: its
+recomputation runs outside `accelerate()`, and must save the same tensors in the same order.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_mxops._dot import blas_is_faster
+from torch_mxops._ops.matmul import matmul
+
+aten = torch.ops.aten
+_RANKS = {aten.mm.default: 2, aten.addmm.default: 2, aten.bmm.default: 3, aten.baddbmm.default: 3}
+# Under inference_mode these arrive whole, rather than as the products above.
+_COMPOSITES = (
+    aten.linear.default,
+    aten.matmul.default,
+    aten.einsum.default,
+    aten.tensordot.default,
+)
+_NODES = ("MmBackward0", "AddmmBackward0", "BmmBackward0", "BaddbmmBackward0")
+
+
+@torch.no_grad()
+def _product(*operands: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    a, b, bias = *operands[-2:], operands[0] if len(operands) == 3 else None
+    if bias is None or alpha == 1 == beta:
+        return matmul(a, b, False, False, bias)
+    total = matmul(a, b, False, False, None, torch.float32).mul_(alpha)
+    bias = bias.expand_as(total)
+    return (total.add_(bias, alpha=beta) if beta else total).to(a.dtype)
+
+
+class _ProductMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import the compiler, which takes seconds
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _COMPOSITES:
+            with self:
+                return function.decompose(*args, **kwargs)
+        covered = (
+            function in _RANKS
+            and not types
+            and all(
+                x.dtype == torch.float16 and x.is_cpu and x.layout is torch.strided for x in args
+            )
+        )
+        if (
+            covered
+            and args[-1].ndim == args[-2].ndim == _RANKS[function]
+            and not blas_is_faster(*args[-2:])
+        ):
+            with contextlib.suppress(ValueError):  # torch raises its own error below
+                return _product(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+_MODE = _ProductMode()
+
+
+# The engine restores the mode stack after each node, so an exception between these leaks nothing.
+def _enter(*_: Any) -> None:
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+
+
+def _leave(*_: Any) -> None:
+    torch._C._pop_torch_dispatch_stack(None)
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls a torch function, and speeds up the products within it, now and in its backward."""
+    first_new = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    _enter()
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        _leave()
+    outputs = result if isinstance(result, tuple) else (result,)
+    pending = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+    seen = set()
+    while pending:
+        node: Any = pending.pop()
+        if node is None or node in seen or node._sequence_nr() < first_new:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if node.name() in _NODES:
+            node.register_prehook(_enter)
+            node.register_hook(_leave)
+    return result
