@@ -382,7 +382,8 @@ def interface_cases(draw: Draw) -> Iterator[Case]:
         def linear(x: Tensor, layer: torch.nn.Linear = layer) -> Tensor:
             return F.linear(x, layer.weight.to(x.dtype), layer.bias.to(x.dtype))
 
-        for name, ours in [("nn.Linear", layer), ("accelerate linear", accelerated(linear))]:
+        layers: dict[str, Function] = {"nn.Linear": layer, "accelerate linear": accelerated(linear)}
+        for name, ours in layers.items():
             yield Case(
                 "interfaces", describe(name, x, f"to {n}"), [x], ours, linear, compiles=False
             )

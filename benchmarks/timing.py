@@ -75,12 +75,13 @@ def interleave(contenders: dict[str, Work], rounds: int, on_gpu: bool) -> dict[s
     for _ in range(rounds):
         for name, work in contenders.items():
             slow = once[name] > 20 * once["ours"] and once[name] > 0.05
+            # Each thread pool's workers spin for a while after a large product.
+            pause = 0.15 if name == "numpy" and once[name] > 5e-3 else 0
+            time.sleep(pause)
             if not (slow and samples[name]):
-                samples[name].append(
-                    once[name] if slow else _elapsed(work, max(1, int(4e-3 / once[name])), on_gpu)
-                )
-            if name == "numpy" and once[name] > 5e-3:
-                time.sleep(0.15)  # OpenBLAS's workers spin for a while after a product
+                repeats = max(1, int(4e-3 / once[name]))
+                samples[name].append(once[name] if slow else _elapsed(work, repeats, on_gpu))
+            time.sleep(pause)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

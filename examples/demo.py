@@ -2,6 +2,7 @@
 
 import timeit
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,9 +25,7 @@ def compare(title: str, ours: Function, torchs: Function, *inputs: Tensor) -> No
     for function in (ours, torchs):
         pairs = zip(step(function, leaves), exact, strict=True)
         errors.append(max(float((got - want).norm() / want.norm()) for got, want in pairs))
-        times.append(
-            1e3 * min(timeit.repeat(lambda f=function: step(f, leaves), number=1, repeat=7))
-        )  # type: ignore[misc]
+        times.append(1e3 * min(timeit.repeat(partial(step, function, leaves), number=1, repeat=7)))
     print(
         f"{title:46}{times[0]:8.2f}{times[1]:9.2f}{times[1] / times[0]:9.1f}x"
         f"{errors[0]:11.1e}{errors[1]:12.1e}"

@@ -39,7 +39,7 @@ each_covered = pytest.mark.parametrize("function", COVERED.values(), ids=COVERED
 
 @pytest.fixture(autouse=True)
 def _as_if_without_float16_hardware(monkeypatch):
-    monkeypatch.setitem(_dot._NATIVE, torch.float16, False)
+    monkeypatch.setitem(_dot.NATIVE_PRODUCTS, torch.float16, False)
 
 
 def squares():

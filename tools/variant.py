@@ -84,13 +84,14 @@ def main() -> None:
     variant, folder = VARIANTS[sys.argv[1]], ROOT / "build" / sys.argv[1]
     build(variant, folder)
     environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}/tests", "CUDA_VISIBLE_DEVICES": ""}
+    environment["OMP_WAIT_POLICY"] = "passive"  # idle workers would take a core from the emulator
     if "address" in variant.flags:
         # libstdc++ must be loaded early too, or the sanitizer cannot follow C++ exceptions.
         environment["LD_PRELOAD"] = f"{runtime('libasan.so')} {runtime('libstdc++.so')}"
         environment["ASAN_OPTIONS"] = (
             "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0"
         )
-    pytest = [Path(sys.executable).with_name("pytest"), "--capture=sys", *variant.pytest_arguments]
+    pytest = [f"{Path(sys.executable).parent}/pytest", "--capture=sys", *variant.pytest_arguments]
     sys.exit(subprocess.run([*pytest, *sys.argv[2:]], cwd=ROOT, env=environment).returncode)
 
 

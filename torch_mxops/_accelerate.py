@@ -114,17 +114,11 @@ _PRODUCTS = {
 _WATCHED = {*_REPLACEMENTS, *_PRODUCTS}
 
 
-def _multiplies_float16(values: Any) -> bool:
-    autocasts = (
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16
-    )
+def _has_slow_operand(values: Any) -> bool:
+    cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     for x in values:
-        if (
-            isinstance(x, Tensor)
-            and (autocasts or x.dtype == torch.float16)
-            and x.is_cpu
-            and x.numel() >= _MIN_MATRIX_ELEMENTS
-        ):
+        is_large = isinstance(x, Tensor) and x.is_cpu and x.numel() >= _MIN_MATRIX_ELEMENTS
+        if is_large and products.is_slow_in_torch(cast or x.dtype):
             return True
     return False
 
@@ -139,7 +133,7 @@ class _Accelerate(TorchFunctionMode):
         is_product = function in _PRODUCTS
         # Other dispatch modes, selective checkpointing among them, expect to see torch's own ops.
         if (
-            (is_product and not _multiplies_float16((*args, *kwargs.values())))
+            (is_product and not _has_slow_operand((*args, *kwargs.values())))
             or is_transformed()
             or torch._C._len_torch_dispatch_stack()
         ):
@@ -156,7 +150,7 @@ class _Accelerate(TorchFunctionMode):
 def accelerate() -> Iterator[None]:
     """Within this block or decorated function, torch's own functions run on our kernels.
 
-    It covers softmax, log_softmax, softmin, cross_entropy, amax, amin and float16 CPU matrix
+    It covers softmax, log_softmax, softmin, cross_entropy, amax, amin and 16-bit CPU matrix
     products, in the calling thread. Their backward passes are covered too, whenever they run.
     """
     with _Accelerate():

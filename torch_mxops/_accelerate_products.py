@@ -1,4 +1,4 @@
-"""Runs torch's float16 CPU matrix products on our kernels, underneath autograd.
+"""Runs torch's 16-bit CPU matrix products on our kernels, underneath autograd.
 
 Autograd records torch's own nodes and saved tensors. That is what keeps checkpointing right: its
 recomputation runs outside `accelerate()`, and must save the same tensors in the same order.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_mxops._dot import blas_is_faster
+from torch_mxops._dot import NATIVE_PRODUCTS
 from torch_mxops._ops.matmul import matmul
 
 aten = torch.ops.aten
@@ -25,6 +25,16 @@ _COMPOSITES = (
     aten.tensordot.default,
 )
 _NODES = ("MmBackward0", "AddmmBackward0", "BmmBackward0", "BaddbmmBackward0")
+
+
+def is_slow_in_torch(dtype: torch.dtype) -> bool:
+    return not NATIVE_PRODUCTS.get(dtype, True)
+
+
+def _is_covered(operands: tuple[Tensor, ...], rank: int) -> bool:
+    a, b = operands[-2:]
+    alike = all(x.dtype == a.dtype and x.is_cpu and x.layout is torch.strided for x in operands)
+    return alike and is_slow_in_torch(a.dtype) and a.ndim == b.ndim == rank
 
 
 @torch.no_grad()
@@ -49,18 +59,7 @@ class _ProductMode(TorchDispatchMode):
         if function in _COMPOSITES:
             with self:
                 return function.decompose(*args, **kwargs)
-        covered = (
-            function in _RANKS
-            and not types
-            and all(
-                x.dtype == torch.float16 and x.is_cpu and x.layout is torch.strided for x in args
-            )
-        )
-        if (
-            covered
-            and args[-1].ndim == args[-2].ndim == _RANKS[function]
-            and not blas_is_faster(*args[-2:])
-        ):
+        if function in _RANKS and not types and _is_covered(args, _RANKS[function]):
             with contextlib.suppress(ValueError):  # torch raises its own error below
                 return _product(*args, **kwargs)
         return function(*args, **kwargs)

@@ -14,17 +14,15 @@ from torch_mxops._ops.operator import is_distributed
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 _CPU = torch.cpu.get_capabilities()
 # The 16-bit dtypes that this processor multiplies natively, summing in float32.
-_NATIVE = {
+NATIVE_PRODUCTS = {
     torch.bfloat16: any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")),
     torch.float16: bool(_CPU.get("amx_fp16")),
 }
 
 
-def blas_is_faster(
-    a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
-) -> bool:
+def _blas_is_faster(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> bool:
     """Whether torch's BLAS beats our kernels on these 16-bit matrices, to the same accuracy."""
-    if not (a.is_cpu and _NATIVE[a.dtype] and torch.backends.mkldnn.is_available()):
+    if not (a.is_cpu and NATIVE_PRODUCTS[a.dtype] and torch.backends.mkldnn.is_available()):
         return False
     m, k = (a.shape[-1], a.shape[-2]) if transpose_a else a.shape[-2:]
     n = b.shape[-2 if transpose_b else -1]
@@ -38,7 +36,7 @@ def _product(
     if a.dtype in _SIXTEEN_BIT:
         if dtype is not None and dtype != a.dtype:
             return matmul(a, b, transpose_a, transpose_b, bias, torch.float32).to(dtype)
-        if not blas_is_faster(a, b, transpose_a, transpose_b):
+        if not _blas_is_faster(a, b, transpose_a, transpose_b):
             return matmul(a, b, transpose_a, transpose_b, bias)
     elif dtype == torch.float64:
         a, b, bias = a.double(), b.double(), None if bias is None else bias.double()

@@ -178,7 +178,7 @@ def contract(
             local_product(*operands, split.local(bias, columns), dtype), labels, shape
         )
     partial = local_product(*operands, None, torch.promote_types(a.dtype, torch.float32))
-    total = split.whole(partial, labels, shape, summed=True)
+    total: Tensor = split.whole(partial, labels, shape, summed=True)
     if bias is not None:
         total = total + (
             bias if isinstance(bias, DTensor) else DTensor.from_local(bias, split.mesh)

@@ -11,15 +11,6 @@ inline constexpr int kFloatLanes = kWidth<float>;
 // Longer runs of float32 additions drift past the promised 16 eps on repetitive data.
 inline constexpr int64_t kMaxRun = 128;
 
-// Calls f(std::integral_constant<int, count>) for 1 <= count <= most.
-template <int most, class F>
-MX_INLINE void with_count(int64_t count, F f) {
-  if constexpr (most > 1) {
-    if (count < most) return with_count<most - 1>(count, f);
-  }
-  f(std::integral_constant<int, most>{});
-}
-
 // For B contiguous along n: one element of A times a run of B.
 template <int rows, int vectors, int a_pitch, class T>
 MX_INLINE void outer_products(const float* a, const T* b, int64_t b_pitch, int64_t depth, float* c,

@@ -20,6 +20,11 @@ struct Reader {
   Matrix input, second, stash;
   Int first_position, position_step;
 
+  // For a pass that waits on memory, and so cannot run a whole chunk ahead.
+  Lookahead just_ahead() const {
+    return {static_cast<const char*>(input.data) + 2048, input.pitch * int64_t{sizeof(T)}, sizeof(T)};
+  }
+
   // f of `count` consecutive vectors of one row, or of `count` consecutive lines. All the loads
   // come before any store, which lets the compiler interleave the chains of arithmetic.
   template <bool kAlong, int count, class F, class Row>
@@ -83,7 +88,7 @@ __attribute__((noinline)) void reduce_along(const Window<A>& window, Row* states
                                             Done done) {
   using I = typename AReader::I;
   constexpr int lanes = kWidth<A>;
-  const Lookahead lookahead = AReader::kIsBusy ? window.lookahead() : Lookahead{};
+  const Lookahead lookahead = AReader::kIsBusy ? window.lookahead() : reader.just_ahead();
   for (int64_t first = 0; first < window.rows; first += lanes, ++states) {
     typename Monoid::Total totals[lanes];
     const int count = std::min<int64_t>(lanes, window.rows - first);
@@ -105,7 +110,7 @@ __attribute__((noinline)) void reduce_along(const Window<A>& window, Row* states
         };
         int64_t at = 0;
         for (; at + 4 * lanes <= end; at += 4 * lanes) {
-          if constexpr (AReader::kIsBusy) lookahead.template fetch<4 * kVectorBytes>(line, at);
+          lookahead.template fetch<4 * lanes * sizeof(typename AReader::Stored), AReader::kIsBusy ? 2 : 3>(line, at);
           add(combine_all<Monoid>(reader.template apply<true, 4>(term, row, line, at)));
         }
         for (; at < end; at += lanes) {

@@ -249,6 +249,15 @@ MX_INLINE void transpose(V (&rows)[width]) {
   }
 }
 
+// Calls f(std::integral_constant<int, count>) for count >= 1, capped at `most`.
+template <int most, class F>
+MX_INLINE void with_count(int64_t count, F f) {
+  if constexpr (most > 1) {
+    if (count < most) return with_count<most - 1>(count, f);
+  }
+  f(std::integral_constant<int, most>{});
+}
+
 // A struct whose fields are all vectors, seen as an array of them.
 template <class A, class Struct>
 struct Fields {

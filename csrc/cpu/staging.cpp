@@ -89,52 +89,60 @@ void interleave(A* __restrict runs, int64_t lanes, A* __restrict buffer, int64_t
   }
 }
 
-// `runs` holds, for each lane, `lines` values back to back, and has a block of slack at its end.
+// `runs` holds `lines` values for each lane, `spacing` apart, and has slack at its end.
 template <bool kIn, class A>
-void transpose_runs(A* runs, int64_t lines, int64_t lanes, A* buffer, int64_t pitch) {
-  if (lines == 2) return interleave<kIn, 2>(runs, lanes, buffer, pitch);
-  if (lines == 3) return interleave<kIn, 3>(runs, lanes, buffer, pitch);
-  if (lines == 4) return interleave<kIn, 4>(runs, lanes, buffer, pitch);
+void transpose_runs(A* runs, int64_t spacing, int64_t lines, int64_t lanes, A* buffer, int64_t pitch) {
+  if (lines == 2 && spacing == 2) return interleave<kIn, 2>(runs, lanes, buffer, pitch);
+  if (lines == 3 && spacing == 3) return interleave<kIn, 3>(runs, lanes, buffer, pitch);
+  if (lines == 4 && spacing == 4) return interleave<kIn, 4>(runs, lanes, buffer, pitch);
   constexpr int width = kWidth<A>;
-  for (int64_t lane = 0; lane < lanes; lane += width) {
-    // Backwards, so that what a partial block spills into the next run is then overwritten.
-    for (int64_t line = (lines - 1) / width * width; line >= 0; line -= width) {
-      A* const run = runs + lane * lines + line;
-      A* const staged = buffer + line * pitch + lane;
-      const int64_t count = lines - line;
-      Vec<A> block[width];
-      MX_UNROLL for (int i = 0; i < width; ++i) {
-        block[i] = load<A>(kIn ? run + i * lines : staged + (i < count ? i * pitch : 0));
+  // Backwards, so that what a partial block spills into the next run is then overwritten.
+  for (int64_t line = (lines - 1) / width * width; line >= 0; line -= width) {
+    const auto move_blocks = [&](auto count) MX_LAMBDA {
+      for (int64_t lane = 0; lane < lanes; lane += width) {
+        A* const run = runs + lane * spacing + line;
+        A* const staged = buffer + line * pitch + lane;
+        Vec<A> block[width] = {};
+        MX_UNROLL for (int i = 0; i < width; ++i) {
+          if (kIn || i < count) block[i] = load<A>(kIn ? run + i * spacing : staged + i * pitch);
+        }
+        transpose(block);
+        MX_UNROLL for (int i = 0; i < width; ++i) {
+          if (!kIn || i < count) store(kIn ? staged + i * pitch : run + i * spacing, block[i]);
+        }
       }
-      transpose(block);
-      MX_UNROLL for (int i = 0; i < width; ++i) {
-        if (!kIn || i < count) store(kIn ? staged + i * pitch : run + i * lines, block[i]);
-      }
-    }
+    };
+    // A constant count lets the compiler drop the shuffles that lead nowhere.
+    with_count<width>(lines - line, move_blocks);
   }
 }
 
 // For a tensor that is contiguous from one line to the next.
 template <bool kIn, class A>
-void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer,
-                     int64_t pitch) {
+void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch, bool in_one_sweep) {
   constexpr int width = kWidth<A>, capacity = 2048, max_lines = capacity / width;
   alignas(kCacheLine) A runs[capacity + width];
   for (int64_t line = 0; line < lines; line += max_lines) {
     const int64_t run = std::min<int64_t>(max_lines, lines - line);
-    const int64_t step = capacity / run / width * width;
+    const int64_t spacing = in_one_sweep ? tensor.lane_stride : run;
+    const int64_t step = capacity / spacing / width * width;
     for (int64_t lane = 0; lane < lanes; lane += step) {
-      const int64_t count = std::min(step, lanes - lane);
+      const int64_t count = std::min(step, lanes - lane), span = (count - 1) * spacing + run;
+      const int64_t padded = (count + width - 1) / width * width * spacing + width;
       const Strided part{tensor.at(line, lane).data, tensor.dtype, tensor.lane_stride, 1};
-      const bool dense = tensor.lane_stride == run;
       A* const staged = buffer + line * pitch + lane;
-      if (!kIn) transpose_runs<false>(runs, run, count, staged, pitch);
-      copy_lines<kIn>(part, dense ? 1 : count, dense ? count * run : run, runs, run);
+      // Where later lanes follow, reading a little too far stays inside the tensor.
+      const bool has_slack = count % width == 0 && lane + count + width <= lanes;
+      if (kIn && part.dtype == kDType<A> && has_slack && (in_one_sweep || run >= width)) {
+        transpose_runs<true>(static_cast<A*>(part.data), tensor.lane_stride, run, count, staged, pitch);
+        continue;
+      }
+      if (!kIn) transpose_runs<false>(runs, spacing, run, count, staged, pitch);
+      copy_lines<kIn>(part, in_one_sweep ? 1 : count, in_one_sweep ? span : run, runs, run);
       if (kIn) {
         // Stale stack in the padding lanes could be subnormal, and slow.
-        std::fill(runs + count * run, runs + (count + width - 1) / width * width * run + width,
-                  A{});
-        transpose_runs<true>(runs, run, count, staged, pitch);
+        std::fill(runs + span, runs + padded, A{});
+        transpose_runs<true>(runs, spacing, run, count, staged, pitch);
       }
     }
   }
@@ -142,9 +150,11 @@ void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buf
 
 template <bool kIn, class A>
 void copy(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch) {
-  const bool long_runs = lines >= kWidth<A> || tensor.lane_stride == lines;
-  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1 && long_runs) {
-    copy_transposed<kIn>(tensor, lines, lanes, buffer, pitch);
+  // Short runs are converted in one sweep, with any small gaps between them when only reading.
+  const int64_t gap = tensor.lane_stride - lines;
+  const bool in_one_sweep = lines <= 64 && (gap == 0 || (kIn && gap > 0 && gap <= lines));
+  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1 && (in_one_sweep || lines >= kWidth<A>)) {
+    copy_transposed<kIn>(tensor, lines, lanes, buffer, pitch, in_one_sweep);
   } else {
     copy_lines<kIn>(tensor, lines, lanes, buffer, pitch);
   }

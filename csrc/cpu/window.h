@@ -17,15 +17,15 @@ struct Matrix {
   int64_t pitch;  // in elements
 };
 
-// The input that comes after the current chunk, to be fetched while the arithmetic is busy.
+// Input to prefetch.
 struct Lookahead {
   const char* data;
   int64_t line_bytes, element_bytes;
 
-  template <int bytes>
+  template <int bytes, int level>
   MX_INLINE void fetch(int64_t line, int64_t at) const {
     const char* const address = data + line * line_bytes + at * element_bytes;
-    MX_UNROLL for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(address + i, 0, 2);
+    MX_UNROLL for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(address + i, 0, level);
   }
 };
 
@@ -46,7 +46,7 @@ class Window {
   Matrix output(DType dtype);
   void commit_output(DType dtype);
   Matrix stash() const { return {buffer(kStashBuffer), pitch}; }
-  Lookahead lookahead() const;
+  Lookahead lookahead() const;  // the chunk after this one
 
   // Along: how many of the chunk's positions `row` reaches. The loops stop there, unstaged.
   int64_t end_of(int64_t row) const {

@@ -46,8 +46,9 @@ def _save(ctx: Any, result: Tensor, a: Tensor, b: Tensor, *rest: Any) -> None:
     needs_a, needs_b = ctx.needs_input_grad[:2]
     ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
     ctx.settings = transpose_a, transpose_b, a.dtype, b.dtype
-    needs_bias = bias is not None and ctx.needs_input_grad[_BIAS]
-    ctx.bias = (bias.shape, bias.dtype) if needs_bias else None
+    ctx.bias = None
+    if bias is not None and ctx.needs_input_grad[_BIAS]:
+        ctx.bias = bias.shape, bias.dtype
 
 
 def uses_cublas(x: Tensor) -> bool:

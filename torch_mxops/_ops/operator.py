@@ -121,4 +121,4 @@ def _function_for(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(spread)}
     function = type(f"Mx{name.title()}", (torch.autograd.Function,), methods)
     # Function.apply itself only adds the torch.func checks, which `route` has already made.
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
