@@ -22,7 +22,8 @@ struct Reader {
 
   // For a pass that waits on memory, and so cannot run a whole chunk ahead.
   Lookahead just_ahead() const {
-    return {static_cast<const char*>(input.data) + 2048, input.pitch * int64_t{sizeof(T)}, sizeof(T)};
+    return {static_cast<const char*>(input.data) + 2048, input.pitch * int64_t{sizeof(T)},
+            sizeof(T)};
   }
 
   // f of `count` consecutive vectors of one row, or of `count` consecutive lines. All the loads
@@ -110,7 +111,8 @@ __attribute__((noinline)) void reduce_along(const Window<A>& window, Row* states
         };
         int64_t at = 0;
         for (; at + 4 * lanes <= end; at += 4 * lanes) {
-          lookahead.template fetch<4 * lanes * sizeof(typename AReader::Stored), AReader::kIsBusy ? 2 : 3>(line, at);
+          lookahead.template fetch<4 * lanes * sizeof(typename AReader::Stored),
+                                   AReader::kIsBusy ? 2 : 3>(line, at);
           add(combine_all<Monoid>(reader.template apply<true, 4>(term, row, line, at)));
         }
         for (; at < end; at += lanes) {
@@ -154,12 +156,25 @@ MX_INLINE void sweep(int64_t rows, F visit) {
   for (int64_t b = 0, at = 0; at < rows; ++b, at += kWidth<A>) visit(b, step_back<A>(at, rows));
 }
 
+inline constexpr int64_t kFewLines = 4;
+
 // Walks a few lines side by side: few enough for the prefetcher's streams and the cache's ways.
 template <class A, class Row, class Monoid, class AReader, class Term, class Done>
 __attribute__((noinline)) void reduce_across(const Window<A>& window, Row* states,
                                              const Monoid monoid, const AReader reader, Term term,
                                              Done done) {
   const int64_t size = window.size, rows = window.rows;
+  if (size >= 1 && size <= kFewLines) {
+    // Too little work a row to pay for totals in memory.
+    return sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
+      auto pair = Monoid::neutral(), earlier = pair;
+      for (int64_t line = 0; line < size; ++line) {
+        if (line == 2) std::swap(pair, earlier);
+        pair = Monoid::combine(pair, reader.template apply<false, 1>(term, states[b], line, at)(0));
+      }
+      done(states[b], Monoid::total_of(Monoid::combine(earlier, pair)));
+    });
+  }
   auto* const totals = window.template row_values<typename Monoid::Total>();
   auto* const pending =
       reinterpret_cast<typename Monoid::Term*>(totals + ceil_div<int64_t>(rows, kWidth<A>));

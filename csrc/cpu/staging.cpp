@@ -91,7 +91,8 @@ void interleave(A* __restrict runs, int64_t lanes, A* __restrict buffer, int64_t
 
 // `runs` holds `lines` values for each lane, `spacing` apart, and has slack at its end.
 template <bool kIn, class A>
-void transpose_runs(A* runs, int64_t spacing, int64_t lines, int64_t lanes, A* buffer, int64_t pitch) {
+void transpose_runs(A* runs, int64_t spacing, int64_t lines, int64_t lanes, A* buffer,
+                    int64_t pitch) {
   if (lines == 2 && spacing == 2) return interleave<kIn, 2>(runs, lanes, buffer, pitch);
   if (lines == 3 && spacing == 3) return interleave<kIn, 3>(runs, lanes, buffer, pitch);
   if (lines == 4 && spacing == 4) return interleave<kIn, 4>(runs, lanes, buffer, pitch);
@@ -119,7 +120,8 @@ void transpose_runs(A* runs, int64_t spacing, int64_t lines, int64_t lanes, A* b
 
 // For a tensor that is contiguous from one line to the next.
 template <bool kIn, class A>
-void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch, bool in_one_sweep) {
+void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch,
+                     bool in_one_sweep) {
   constexpr int width = kWidth<A>, capacity = 2048, max_lines = capacity / width;
   alignas(kCacheLine) A runs[capacity + width];
   for (int64_t line = 0; line < lines; line += max_lines) {
@@ -134,7 +136,8 @@ void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buf
       // Where later lanes follow, reading a little too far stays inside the tensor.
       const bool has_slack = count % width == 0 && lane + count + width <= lanes;
       if (kIn && part.dtype == kDType<A> && has_slack && (in_one_sweep || run >= width)) {
-        transpose_runs<true>(static_cast<A*>(part.data), tensor.lane_stride, run, count, staged, pitch);
+        transpose_runs<true>(static_cast<A*>(part.data), tensor.lane_stride, run, count, staged,
+                             pitch);
         continue;
       }
       if (!kIn) transpose_runs<false>(runs, spacing, run, count, staged, pitch);
@@ -153,7 +156,8 @@ void copy(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_
   // Short runs are converted in one sweep, with any small gaps between them when only reading.
   const int64_t gap = tensor.lane_stride - lines;
   const bool in_one_sweep = lines <= 64 && (gap == 0 || (kIn && gap > 0 && gap <= lines));
-  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1 && (in_one_sweep || lines >= kWidth<A>)) {
+  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1 &&
+      (in_one_sweep || lines >= kWidth<A>)) {
     copy_transposed<kIn>(tensor, lines, lanes, buffer, pitch, in_one_sweep);
   } else {
     copy_lines<kIn>(tensor, lines, lanes, buffer, pitch);

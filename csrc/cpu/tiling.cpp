@@ -8,11 +8,13 @@ namespace mxops {
 namespace {
 
 constexpr int64_t kShortRow = 32;            // below this, rows are transposed into lanes
+constexpr int64_t kTileBytes = 256 << 10;    // a tile that stays in L2 between passes
 constexpr int64_t kRereadBytes = 16 << 10;   // a tile that stays in L1 between passes
 constexpr int64_t kChunkBytes = 32 << 10;    // of a long row
 constexpr int64_t kStreamBytes = 128 << 10;  // a tile that is read once
 constexpr int64_t kMinRunBytes = 256;        // of neighbouring rows, for whole cache lines
 constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetcher to help
+constexpr int64_t kTinyTile = 96;            // elements
 constexpr int64_t kMaxParts = 32;
 constexpr int64_t kMinParallelElements = 16384;
 
@@ -23,7 +25,11 @@ int longest_axis(const Problem& problem, int begin, int end) {
 void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   const int longest = longest_axis(problem, 0, problem.reduced);
   const int widest = longest_axis(problem, problem.reduced, problem.axes);
-  const bool many_neighbours = problem.size[problem.reduced] >= op.width;
+  const int64_t neighbours = problem.size[problem.reduced];
+  // Below this, setting up each tile costs more than gathering rows from further apart.
+  const bool tiny =
+      neighbours * problem.size[longest] < kTinyTile && problem.size[widest] >= kTinyTile;
+  const bool many_neighbours = neighbours >= op.width && !tiny;
   const bool rows_innermost = problem.rows_are_innermost();
   tiling.axis = 0;
   tiling.row_axis = problem.reduced;
@@ -56,9 +62,11 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
   const int64_t size = std::max<int64_t>(1, problem.size[tiling.axis]);
   const int64_t rows = ceil_div<int64_t>(problem.size[tiling.row_axis], op.width) * op.width;
   const int64_t capacity = kTileBytes / op.scalar_bytes;
-  if (problem.rows_are_innermost() && size < kShortRow) {
+  const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
+  if (size < kShortRow && (staged || size < 8)) {
+    // The row states outweigh the data, and both should stay in L1.
     tiling.chunk_size = size;
-    tiling.tile_rows = kRereadBytes / 2 / op.scalar_bytes / size;
+    tiling.tile_rows = kRereadBytes / (2 * size * op.scalar_bytes + op.row_bytes);
   } else if (op.scans_then_maps &&
              size * std::min(rows, kMinRunBytes / op.scalar_bytes) <= capacity) {
     tiling.chunk_size = size;
@@ -66,7 +74,10 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     tiling.tile_rows = std::min(wanted, capacity / size);
   } else {
     tiling.tile_rows = std::min(rows, max_rows);
-    tiling.chunk_size = std::min({size, capacity / 2 / tiling.tile_rows, int64_t{2048}});
+    // Read once and in place, a chunk need not fit in cache, and longer ones merge less often.
+    const bool streams = !op.rereads && problem.stride(kInput, tiling.row_axis) == 1;
+    const int64_t elements = streams ? kMaxTileBytes / op.scalar_bytes : capacity / 2;
+    tiling.chunk_size = std::min({size, elements / tiling.tile_rows, int64_t{2048}});
   }
 }
 

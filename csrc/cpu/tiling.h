@@ -6,7 +6,7 @@
 namespace mxops {
 
 // The most that one tile holds in its compute type, which bounds the scratch.
-inline constexpr int64_t kTileBytes = 256 << 10;
+inline constexpr int64_t kMaxTileBytes = 1 << 20;
 inline constexpr int64_t kRowStateBytes = 48 << 10;
 inline constexpr int64_t kMaxTileRows = 2048;
 

@@ -81,8 +81,8 @@ class Window {
 
  private:
   enum Buffer { kStashBuffer = kMask + 1, kRowBuffer, kLimitBuffer, kBuffers };
-  // Twice a tile leaves room for padding; the odd size spreads the buffers over the cache's sets.
-  static constexpr size_t kBufferBytes = 2 * kTileBytes + 9 * kCacheLine;
+  // The extra half is for padding; the odd size spreads the buffers over the cache's sets.
+  static constexpr size_t kBufferBytes = kMaxTileBytes * 3 / 2 + 9 * kCacheLine;
   static_assert(kBuffers * kBufferBytes + 3 * kRowStateBytes <= kScratchBytes);
 
   A* buffer(int which) const { return reinterpret_cast<A*>(scratch_ + which * kBufferBytes); }

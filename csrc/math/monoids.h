@@ -56,6 +56,11 @@ struct Sums {
 
   static MX_INLINE Term neutral() { return {}; }
   static MX_INLINE Total start() { return {}; }
+  static MX_INLINE Total total_of(const Term& term) {
+    Total total;
+    MX_UNROLL for (int i = 0; i < count; ++i) total(i) = {term(i), V{}};
+    return total;
+  }
   static MX_INLINE Term combine(Term a, const Term& b) {
     MX_UNROLL for (int i = 0; i < count; ++i) a(i) += b(i);
     return a;
@@ -77,6 +82,7 @@ struct Exact {
   static constexpr int groups_per_fold = 0;  // no limit
 
   static MX_INLINE V start() { return Rule::neutral(); }
+  static MX_INLINE V total_of(V term) { return term; }
   static MX_INLINE void fold(V& total, V term) { total = Rule::combine(total, term); }
   static MX_INLINE void merge(V& total, V other) { fold(total, other); }
 };

@@ -18,7 +18,6 @@ struct PowerSum : Op<A> {
   template <class V>
   struct Row {
     RangedSum<V, power> ranged;
-    V gradient, inverse;
   };
 
   template <class Tile>
@@ -82,6 +81,11 @@ template <class A>
 struct NormGrad : PowerSum<A, SumKind::kNorm2> {
   static constexpr bool kHasMap = true, kRereads = true;
   int order;
+
+  template <class V>
+  struct Row : PowerSum<A, SumKind::kNorm2>::template Row<V> {
+    V gradient, inverse;
+  };
 
   MX_INLINE bool scans() const { return order == 2; }
 
