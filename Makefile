@@ -16,7 +16,7 @@ $(VENV)/ready: requirements-dev.txt
 build: $(VENV)/ready
 	@echo "Compiling the kernels; the first build takes a few minutes."
 	@mkdir -p build
-	@$(RUN) setup.py build_ext --inplace > build/log.txt 2>&1 || { tail -n 40 build/log.txt; exit 1; }
+	@$(RUN) setup.py build_ext --inplace > build/log.txt 2>&1 || { cat build/log.txt; exit 1; }
 	@grep '^torch_mxops:' build/log.txt
 
 demo: build

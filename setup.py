@@ -46,7 +46,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefe
 CPU_FLAGS: dict[str, list[str]] = {"default": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     CPU_FLAGS |= {"avx2": AVX2, "avx512": AVX512}
-CUDA_ARCHITECTURES = "8.0;8.9;9.0;10.0;12.0+PTX"
+CUDA_ARCHITECTURES = "8.0;9.0;10.0;12.0+PTX"  # 8.0 also runs on 8.6 and 8.9
 
 
 def files(*patterns: str) -> list[str]:
@@ -134,7 +134,7 @@ def cuda_extensions() -> list[Extension]:
 
     cpp_extension.CUDA_HOME = str(toolkit)
     has_blackwell = tuple(map(int, release.split("."))) >= (12, 8)
-    default = CUDA_ARCHITECTURES if has_blackwell else "8.0;8.9;9.0+PTX"
+    default = CUDA_ARCHITECTURES if has_blackwell else "8.0;9.0+PTX"
     architectures = os.environ.setdefault("TORCH_CUDA_ARCH_LIST", default)
     print(f"torch_mxops: building CUDA {release} kernels for {architectures}, with {toolkit}.")
     includes, libraries = cublas_location(toolkit, major)

@@ -73,6 +73,16 @@ def test_row_sparse_with_duplicates(dtype, dim):
     )
 
 
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_csr_with_unsorted_and_repeated_columns(dim):
+    starts, columns = torch.tensor([0, 3, 3, 5]), torch.tensor([2, 0, 2, 1, 0])
+    x = torch.sparse_csr_tensor(
+        starts, columns, torch.arange(1.0, 6), (3, 3), check_invariants=False
+    )
+    array = np.array([[2.0, 0, 4], [0, 0, 0], [5, 4, 0]])
+    check(x, array, array != 0, dim)
+
+
 def test_embedding_gradients():
     table = torch.nn.Embedding(10**6, 4, sparse=True)
     table(torch.tensor([7, 7, 9])).sum().backward()

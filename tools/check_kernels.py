@@ -1,4 +1,4 @@
-"""Fails if a hot CUDA kernel spills registers or lacks 16-byte accesses.
+"""Fails if a hot CUDA kernel spills registers, or lacks 16-byte accesses or its index check.
 
     python tools/check_kernels.py PTXAS_LOG PTX_FILE...
 
@@ -32,6 +32,8 @@ def main() -> None:
             if not (found := HOT.search(entry.partition("\n")[0])):
                 continue
             checked.add(found[0])
+            if "Token" in found[0] and "__assertfail" not in entry:
+                faults.append(f"{found[0]} does not assert that indices are in range")
             for access in ["ld"] if found[1] == "Scan" else ["ld", "st"]:
                 if not re.search(access + SIXTEEN_BYTES, entry):
                     faults.append(f"{found[0]} has no 16-byte {access}")

@@ -46,22 +46,25 @@ class _CsrReduction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(x)
         ctx.settings = dims, kind
-        arrays = _arrays(x)
-        axis = {0b01: 0, 0b10: 1}.get(dims, csr.CHECK_ONLY)
-        result = csr.csr_sum(*arrays, x.shape[1], axis, kind, dtype)
-        return _sum_stored(x, arrays[2], dims, kind, dtype, 1) if axis == csr.CHECK_ONLY else result
+        # Duplicates leave a sum along one axis as it is, and that op checks the indices itself.
+        arrays = _arrays(x, kind in (NORM1, NORM2) or dims == 0b11)
+        if dims == 0b11:
+            return _sum_stored(x, arrays[2], dims, kind, dtype, 1)
+        return csr.csr_sum(*arrays, x.shape[1], dims >> 1, kind, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         x, dims, kind = _recall(ctx)
-        row_starts, column_of, values = _arrays(x)
+        arrays = row_starts, column_of, values = _arrays(x)
         if dims == 0b11:
             slope = _stored_gradient(x, values, gradient, dims, kind, 1)
         else:
             axis = dims >> 1
             owner = csr.owners(row_starts, column_of, axis)
             if kind == NORM2:
-                slope = _unit_vectors(x, axis, owner).mul_(gradient[owner]).to(x.dtype)
+                slope = (
+                    _unit_vectors(arrays, x.shape[1], axis, owner).mul_(gradient[owner]).to(x.dtype)
+                )
             else:
                 slope = _stored_gradient(x, values, gradient[owner], dims, kind, 0)
         sparse = torch.sparse_csr_tensor(
@@ -70,14 +73,15 @@ class _CsrReduction(torch.autograd.Function):
         return sparse, None, None, None
 
 
-def _arrays(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return x.crow_indices().contiguous(), x.col_indices().contiguous(), x.values().contiguous()
+def _arrays(x: Tensor, canonical: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    arrays = x.crow_indices().contiguous(), x.col_indices().contiguous(), x.values().contiguous()
+    return csr.canonical(*arrays, x.shape[1]) if canonical else arrays
 
 
-def _unit_vectors(x: Tensor, axis: int, owner: Tensor) -> Tensor:
+def _unit_vectors(arrays: tuple[Tensor, ...], columns: int, axis: int, owner: Tensor) -> Tensor:
     """Each stored entry over the 2-norm of its row or column."""
-    row_starts, column_of, values = _arrays(x)
-    settings = x.shape[1], axis, NORM2, wide_dtype(x)
+    row_starts, column_of, values = arrays
+    settings = columns, axis, NORM2, wide_dtype(values)
     norm = csr.csr_sum(row_starts, column_of, values, *settings)
     if norm.isinf().any():
         values = torch.where(norm.isinf()[owner], values * 2.0**-64, values)

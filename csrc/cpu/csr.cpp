@@ -201,14 +201,19 @@ class Reducer {
 };
 
 template <class F>
-bool holds_for_all(int64_t count, F holds) {
-  std::atomic<bool> all = true;
-  parallel_for(count, count >= 8 * kMinParallelEntries, [&](int64_t begin, int64_t end) {
-    int failures = 0;
-    for (int64_t i = begin; i < end; ++i) failures |= !holds(i);
-    if (failures) all = false;
+int64_t count_where(int64_t first, int64_t end, F holds) {
+  std::atomic<int64_t> total = 0;
+  const int64_t batches = ceil_div(std::max<int64_t>(end - first, 0), kBatch);
+  parallel_for(batches, end >= 8 * kMinParallelEntries, [&](int64_t from, int64_t to) {
+    int64_t found = 0;
+    for (int64_t begin = first + from * kBatch; from < to; ++from, begin += kBatch) {
+      int in_batch = 0;
+      for (int64_t i = begin; i < std::min(begin + kBatch, end); ++i) in_batch += holds(i);
+      found += in_batch;
+    }
+    total += found;
   });
-  return all;
+  return total;
 }
 
 using IndexTypes = Types<int32_t, int64_t>;
@@ -223,15 +228,29 @@ bool is_well_formed(const Csr& matrix) {
     const Index last = std::min<int64_t>(matrix.columns - 1, kLargest<Index>);
     well_formed =
         starts[0] == 0 && starts[matrix.rows] == matrix.entries &&
-        holds_for_all(matrix.rows, [=](int64_t i) { return starts[i] <= starts[i + 1]; }) &&
-        holds_for_all(matrix.entries,
-                      [=](int64_t i) { return (column_of[i] >= 0) & (column_of[i] <= last); });
+        !count_where(0, matrix.rows, [=](int64_t i) { return starts[i] > starts[i + 1]; }) &&
+        !count_where(0, matrix.entries,
+                     [=](int64_t i) { return (column_of[i] < 0) | (column_of[i] > last); });
   });
   return well_formed;
 }
 
-bool reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType result_dtype) {
-  if (!is_well_formed(matrix)) return false;
+bool is_canonical(const Csr& matrix) {
+  int64_t falls = 0;
+  visit(IndexTypes{}, matrix.index_dtype, [&]<class Index>(Index) {
+    const Index* const starts = static_cast<const Index*>(matrix.row_starts);
+    const Index* const column_of = static_cast<const Index*>(matrix.column_of);
+    const auto falls_at = [=](int64_t i) { return column_of[i] <= column_of[i - 1]; };
+    const auto starts_with_fall = [=](int64_t row) {
+      return starts[row] > 0 && starts[row] < starts[row + 1] && falls_at(starts[row]);
+    };
+    falls =
+        count_where(1, matrix.entries, falls_at) - count_where(0, matrix.rows, starts_with_fall);
+  });
+  return falls == 0;
+}
+
+void reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType result_dtype) {
   const bool needs_range = matrix.value_dtype == DType::kDouble || result_dtype == DType::kDouble;
   visit(IndexTypes{}, matrix.index_dtype, [&]<class Index>(Index) {
     const auto reduce = [&]<class Total, int power>(Total, std::integral_constant<int, power>) {
@@ -244,7 +263,6 @@ bool reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType r
     kind == SumKind::kNorm2 ? with_power(std::integral_constant<int, 2>{})
                             : with_power(std::integral_constant<int, 1>{});
   });
-  return true;
 }
 
 }  // namespace mxops

@@ -12,8 +12,10 @@ struct Csr {
   int64_t rows, columns, entries;
 };
 
-// These return false, having touched nothing out of bounds, if the matrix is malformed.
 bool is_well_formed(const Csr& matrix);
-bool reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType result_dtype);
+
+// These need a well-formed matrix. It is canonical if each row's columns rise strictly.
+bool is_canonical(const Csr& matrix);
+void reduce_csr(const Csr& matrix, int axis, SumKind kind, void* result, DType result_dtype);
 
 }  // namespace mxops

@@ -122,6 +122,9 @@ MX_INLINE Vec<A> widen(const T* source) {
       packed = load_bytes<decltype(packed)>(source);
     } else {
       packed[0] = load_bytes<std::conditional_t<bytes == 4, uint32_t, uint64_t>>(source);
+#if MX_AVX512
+      asm("" : "+v"(packed));  // GCC 12 crashes when it folds this load into a masked widening
+#endif
     }
     constexpr auto is = []<class From, class To>(From, To) {
       return std::is_same_v<T, From> && std::is_same_v<A, To>;

@@ -7,8 +7,6 @@ from torch_mxops._ops.operator import LIBRARY
 from torch_mxops._ops.shapes import wide_dtype
 from torch_mxops._ops.sum import MEAN, NORM1, NORM2, safe_root, safe_unit
 
-CHECK_ONLY = -1  # as `axis`
-
 
 def owners(row_starts: Tensor, column_of: Tensor, axis: int) -> Tensor:
     """For each entry, the element of the result that it belongs to."""
@@ -30,6 +28,36 @@ def scatter_sum(values: Tensor, owner: Tensor, count: int) -> Tensor:
     )
 
 
+def _check(row_starts: Tensor, column_of: Tensor, values: Tensor, columns: int) -> None:
+    rising = (row_starts.diff() >= 0).all() & (row_starts[0] == 0) & (row_starts[-1] == len(values))
+    inside = ((column_of >= 0) & (column_of < columns)).all()
+    torch._assert_async(rising & inside, "malformed CSR matrix")
+
+
+def _flat_positions(row_starts: Tensor, column_of: Tensor, columns: int) -> Tensor:
+    return owners(row_starts, column_of, 1).long() * columns + column_of
+
+
+def _is_canonical(row_starts: Tensor, column_of: Tensor, values: Tensor, columns: int) -> Tensor:
+    _check(row_starts, column_of, values, columns)
+    return (_flat_positions(row_starts, column_of, columns).diff() > 0).all()
+
+
+def canonical(
+    row_starts: Tensor, column_of: Tensor, values: Tensor, columns: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same matrix with each row's columns sorted and duplicates summed."""
+    if torch.ops.torch_mxops.csr_is_canonical(row_starts, column_of, values, columns):
+        return row_starts, column_of, values
+    distinct, owner = _flat_positions(row_starts, column_of, columns).unique(return_inverse=True)
+    firsts = torch.arange(len(row_starts), device=values.device) * columns
+    return (
+        torch.searchsorted(distinct, firsts).to(row_starts.dtype),
+        (distinct % columns).to(column_of.dtype),
+        scatter_sum(values.to(wide_dtype(values)), owner, len(distinct)),
+    )
+
+
 def composite(
     row_starts: Tensor,
     column_of: Tensor,
@@ -39,12 +67,7 @@ def composite(
     kind: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    rising = (row_starts.diff() >= 0).all() & (row_starts[0] == 0) & (row_starts[-1] == len(values))
-    torch._assert_async(
-        rising & ((column_of >= 0) & (column_of < columns)).all(), "malformed CSR matrix"
-    )
-    if axis == CHECK_ONLY:
-        return values.new_empty(0, dtype=dtype)
+    _check(row_starts, column_of, values, columns)
     rows = len(row_starts) - 1
     count, extent = (columns, rows) if axis == 0 else (rows, columns)
     owner, x = owners(row_starts, column_of, axis), values.to(wide_dtype(values))
@@ -67,13 +90,19 @@ def _fake(
     kind: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    return values.new_empty({0: columns, 1: row_starts.shape[0] - 1}.get(axis, 0), dtype=dtype)
+    return values.new_empty(row_starts.shape[0] - 1 if axis else columns, dtype=dtype)
 
 
-LIBRARY.define(
-    "csr_sum(Tensor row_starts, Tensor column_of, Tensor values, int columns, int axis, int kind,"
-    " ScalarType dtype) -> Tensor"
-)
-LIBRARY.impl("csr_sum", composite, "CompositeExplicitAutograd")
-torch.library.register_fake("torch_mxops::csr_sum", _fake, lib=LIBRARY)
+_ARRAYS = "Tensor row_starts, Tensor column_of, Tensor values, int columns"
+for _schema, _composite, _shape in [
+    (f"csr_sum({_ARRAYS}, int axis, int kind, ScalarType dtype) -> Tensor", composite, _fake),
+    (
+        f"csr_is_canonical({_ARRAYS}) -> Tensor",
+        _is_canonical,
+        lambda starts, *rest: starts.new_empty((), dtype=torch.bool),
+    ),
+]:
+    _name = LIBRARY.define(_schema)
+    LIBRARY.impl(_name, _composite, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torch_mxops::{_name}", _shape, lib=LIBRARY)
 csr_sum = torch.ops.torch_mxops.csr_sum.default

@@ -1,0 +1,41 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    text = page.read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("examples/policy_gradient.py", r"fused_loss:.* 1\.0\dx the logits"),
+        (
+            "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
+            " --nproc-per-node 2 examples/sharded_vocabulary.py",
+            r"loss (\d+\.\d{3})\d* \(unsharded \1",
+        ),
+        ("-m benchmarks tiny --quick", "softmax float32 8x16"),
+        ("-m torch_mxops", "CPU kernels"),
+    ],
+)
+def test_program(command, expected):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output(
+        [sys.executable, *command.split()], cwd=ROOT, env=environment, text=True
+    )
+    assert re.search(expected, output)
