@@ -56,7 +56,7 @@ class _ProductMode(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _COMPOSITES:
+        if function in _COMPOSITES and not types:
             with self:
                 return function.decompose(*args, **kwargs)
         if function in _RANKS and not types and _is_covered(args, _RANKS[function]):

@@ -151,7 +151,12 @@ def logit_options(
     temperatures = None
     if isinstance(temperature, Tensor):
         if temperature.dim() == 0 and temperature.is_cpu and not x.is_cpu:
-            temperature = temperature.to(x.device, non_blocking=True)
+            # A copy from the host would wait for the device, so only a gradient justifies one.
+            temperature = (
+                temperature.to(x.device)
+                if temperature.requires_grad
+                else x.new_full((), temperature.item(), dtype=temperature.dtype)
+            )
         tensor("temperature", temperature, (*FLOATS, *INTEGERS), x)
         if temperature.dim():
             _per_row("temperature", temperature, x, axis)

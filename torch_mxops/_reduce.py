@@ -52,7 +52,8 @@ def _require_elements(x: Tensor, dims: int, remedy: str) -> None:
 def _initial(x: Tensor, value: Any) -> Tensor:
     if x.is_floating_point():
         return x.new_full((), check.real("initial", value), dtype=wide_dtype(x)).to(x.dtype)
-    if not isinstance(value, (numbers.Real, np.bool_)) or not float(value).is_integer():
+    is_number = isinstance(value, (numbers.Real, np.bool_))
+    if not is_number or not float(value).is_integer():
         raise TypeError(f"initial must be an integer for a tensor of {x.dtype}, not {value!r}")
     low, high = (
         (0, 1) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)

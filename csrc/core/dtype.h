@@ -7,15 +7,20 @@
 #include <cstdint>
 #include <type_traits>
 
-#ifdef __CUDACC__
+// MX_LAMBDA marks lambdas on a hot path: an outlined one would pass its vectors through memory.
+#if defined(__CUDACC__)
 #define MX_INLINE __host__ __device__ __forceinline__
+#define MX_LAMBDA __attribute__((always_inline))
 #define MX_UNROLL _Pragma("unroll")
+#elif defined(__SANITIZE_ADDRESS__)  // instrumenting the flattened loops takes many minutes
+#define MX_INLINE inline
+#define MX_LAMBDA
+#define MX_UNROLL
 #else
 #define MX_INLINE inline __attribute__((always_inline))
+#define MX_LAMBDA __attribute__((always_inline))
 #define MX_UNROLL _Pragma("GCC unroll 32")
 #endif
-// For lambdas on a hot path: an outlined one would pass its vectors through memory.
-#define MX_LAMBDA __attribute__((always_inline))
 
 namespace mxops {
 
