@@ -43,7 +43,7 @@ lint: $(VENV)/ready
 audit: build
 	tools/audit_symbols.sh torch_mxops/*.so
 
-# SUBSET takes pytest's -k expression, as .ci/run does to keep these short.
+# SUBSET takes a pytest -k expression, for a shorter run.
 sanitize: $(VENV)/ready
 	$(RUN) tools/variant.py sanitized -q -k "$(SUBSET)" $(KERNEL_TESTS) tests/test_sparse.py tests/test_errors.py
 

@@ -108,7 +108,7 @@ def mutated(value, rng):
     return (
         not value
         if isinstance(value, bool)
-        else type(value)(rng.choice([-1, 0, 1, 2, 3, 7, 64, 2**40]))
+        else type(value)(rng.choice([-1, 0, 1, 2, 3, 7, 64, 2**50]))
     )
 
 
