@@ -357,6 +357,7 @@ def interface_cases(draw: Draw) -> Iterator[Case]:
 
     for i, (shape, dim) in enumerate(AXIS_REGIMES[1:4] + AXIS_REGIMES[6:8]):
         x = draw.tensor(draw.shape(shape, dim), draw.dtype(i))
+        torch.compiler.reset()
         softmax, amax = partial(torch.softmax, dim=dim), partial(torch.amax, dim=dim)
         routes: list[tuple[str, Function, Function]] = [
             ("nd.softmax", partial(mx.nd.softmax, axis=dim), softmax),

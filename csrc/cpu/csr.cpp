@@ -200,6 +200,14 @@ class Reducer {
   const bool worth_threads_;
 };
 
+// By value and with a narrow counter, so that it vectorises.
+template <class F>
+int count_in_batch(int64_t begin, int64_t end, F holds) {
+  int found = 0;
+  for (int64_t i = begin; i < end; ++i) found += holds(i) ? 1 : 0;
+  return found;
+}
+
 template <class F>
 int64_t count_where(int64_t first, int64_t end, F holds) {
   std::atomic<int64_t> total = 0;
@@ -207,9 +215,7 @@ int64_t count_where(int64_t first, int64_t end, F holds) {
   parallel_for(batches, end >= 8 * kMinParallelEntries, [&](int64_t from, int64_t to) {
     int64_t found = 0;
     for (int64_t begin = first + from * kBatch; from < to; ++from, begin += kBatch) {
-      int in_batch = 0;
-      for (int64_t i = begin; i < std::min(begin + kBatch, end); ++i) in_batch += holds(i);
-      found += in_batch;
+      found += count_in_batch(begin, std::min(begin + kBatch, end), holds);
     }
     total += found;
   });
@@ -225,12 +231,13 @@ bool is_well_formed(const Csr& matrix) {
   visit(IndexTypes{}, matrix.index_dtype, [&]<class Index>(Index) {
     const Index* const starts = static_cast<const Index*>(matrix.row_starts);
     const Index* const column_of = static_cast<const Index*>(matrix.column_of);
-    const Index last = std::min<int64_t>(matrix.columns - 1, kLargest<Index>);
+    using Unsigned = std::make_unsigned_t<Index>;
+    const Unsigned columns = std::min<uint64_t>(matrix.columns, Unsigned(kLargest<Index>) + 1);
     well_formed =
         starts[0] == 0 && starts[matrix.rows] == matrix.entries &&
         !count_where(0, matrix.rows, [=](int64_t i) { return starts[i] > starts[i + 1]; }) &&
         !count_where(0, matrix.entries,
-                     [=](int64_t i) { return (column_of[i] < 0) | (column_of[i] > last); });
+                     [=](int64_t i) { return Unsigned(column_of[i]) >= columns; });
   });
   return well_formed;
 }
