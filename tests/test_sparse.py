@@ -123,7 +123,7 @@ def test_the_composition_for_other_devices(axis, kind):
     x = to_csr(torch.randn(6, 5, dtype=F64).tril(-1) * 1e200).cpu()
     args = x.crow_indices().clone(), x.col_indices().clone(), x.values().clone(), 5, axis, kind, F64
     torch.testing.assert_close(csr.composite(*args), csr.csr_sum(*args), rtol=1e-12, atol=0)
-    torch.library.opcheck(csr.csr_sum, args)
+    torch.library.opcheck(torch.ops.torch_mxops.csr_sum, args)
 
 
 def test_second_derivatives_raise():

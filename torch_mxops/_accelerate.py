@@ -14,12 +14,11 @@ import torch_mxops as mx
 from torch_mxops import _accelerate_products as products
 from torch_mxops._checks import FLOATS
 from torch_mxops._native import has_kernels
-from torch_mxops._ops.operator import is_transformed
+from torch_mxops._ops.operator import PLAIN_TENSORS, is_transformed
 from torch_mxops.nn import loss_dtype
 
 # Below these sizes, the cost of a call from Python outweighs the kernels' gain.
 _MIN_ELEMENTS, _MIN_ELEMENTS_WITH_GRAD, _MIN_MATRIX_ELEMENTS = 16384, 65536, 1024
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _learns(x: Tensor) -> bool:
@@ -27,7 +26,7 @@ def _learns(x: Tensor) -> bool:
 
 
 def _is_worthwhile(x: Any) -> bool:
-    if type(x) not in _PLAIN_TENSORS or x.dtype not in FLOATS or not has_kernels(x):
+    if type(x) not in PLAIN_TENSORS or x.dtype not in FLOATS or not has_kernels(x):
         return False
     if not _learns(x):
         return x.numel() >= _MIN_ELEMENTS
@@ -82,7 +81,7 @@ def _cross_entropy(
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """Inference only: with no graph to record, this skips the cost of a dispatch mode."""
     operands = [input, weight] if bias is None else [input, weight, bias]
-    if any(type(x) not in _PLAIN_TENSORS or _learns(x) for x in operands):
+    if any(type(x) not in PLAIN_TENSORS or _learns(x) for x in operands):
         return None
     return mx.linear(input, weight, bias)
 

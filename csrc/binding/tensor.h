@@ -26,7 +26,8 @@ using OptionalTensor = std::optional<Tensor>;
 using Shape = std::span<const int64_t>;
 
 #define MX_REQUIRE(condition, message) \
-  if (!(condition)) throw std::invalid_argument(std::string("torch_mxops: ") + message)
+  if (!(condition))                    \
+  throw std::invalid_argument(std::string("torch_mxops: bad argument: ") + message)
 
 inline DType dtype_of(ScalarType type) {
   switch (type) {
@@ -50,7 +51,7 @@ inline DType dtype_of(ScalarType type) {
     case ScalarType::Long:
       return DType::kInt64;
     default:
-      throw std::invalid_argument("torch_mxops: no kernels for this dtype");
+      throw std::invalid_argument("torch_mxops: bad argument: no kernels for this dtype");
   }
 }
 

@@ -35,7 +35,7 @@ inline int64_t append_axes(const Layout& layout, bool reduced, Problem& problem)
 
   const auto append = [&](int64_t size, auto stride_of) {
     if (problem.axes == kMaxAxes) {
-      throw std::invalid_argument("the tensors have more than 25 axes that cannot be merged");
+      throw std::invalid_argument("torch_mxops: bad argument: more than 25 axes cannot be merged");
     }
     for (int slot = 0; slot < kSlots; ++slot) {
       problem.operand[slot].stride[problem.axes] = problem.has(slot) ? stride_of(slot) : 0;

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_mxops._ops.operator import LIBRARY
+from torch_mxops._ops.operator import LIBRARY, kernel_of
 from torch_mxops._ops.shapes import wide_dtype
 from torch_mxops._ops.sum import MEAN, NORM1, NORM2, safe_root, safe_unit
 
@@ -47,7 +47,7 @@ def canonical(
     row_starts: Tensor, column_of: Tensor, values: Tensor, columns: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same matrix with each row's columns sorted and duplicates summed."""
-    if torch.ops.torch_mxops.csr_is_canonical(row_starts, column_of, values, columns):
+    if _canonical_kernel((row_starts, column_of, values, columns)):
         return row_starts, column_of, values
     distinct, owner = _flat_positions(row_starts, column_of, columns).unique(return_inverse=True)
     firsts = torch.arange(len(row_starts), device=values.device) * columns
@@ -105,4 +105,9 @@ for _schema, _composite, _shape in [
     _name = LIBRARY.define(_schema)
     LIBRARY.impl(_name, _composite, "CompositeExplicitAutograd")
     torch.library.register_fake(f"torch_mxops::{_name}", _shape, lib=LIBRARY)
-csr_sum = torch.ops.torch_mxops.csr_sum.default
+_canonical_kernel = kernel_of(torch.ops.torch_mxops.csr_is_canonical.default)
+_sum_kernel = kernel_of(torch.ops.torch_mxops.csr_sum.default)
+
+
+def csr_sum(*args: object) -> Tensor:
+    return _sum_kernel(args)

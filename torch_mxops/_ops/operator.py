@@ -15,7 +15,11 @@ from torch_mxops._native import has_kernels
 
 AnyFunction = Callable[..., Any]
 LIBRARY = torch.library.Library("torch_mxops", "DEF")
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_ERRORS = {
+    "torch_mxops: out of memory": torch.OutOfMemoryError,
+    "torch_mxops: bad argument": ValueError,
+}
 
 
 def is_transformed() -> bool:
@@ -24,7 +28,7 @@ def is_transformed() -> bool:
 
 
 def is_distributed(x: object) -> bool:
-    if type(x) in _PLAIN_TENSORS:
+    if type(x) in PLAIN_TENSORS:
         return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(x, module.DTensor)
@@ -34,6 +38,23 @@ def _with_defaults(function: AnyFunction, schema: torch.FunctionSchema) -> AnyFu
     """The dispatcher drops trailing arguments that equal their defaults."""
     defaults = tuple(argument.default_value for argument in schema.arguments)
     return lambda *args: function(*args, *defaults[len(args) :])
+
+
+def kernel_of(op: Any) -> Callable[[tuple[Any, ...]], Any]:
+    """Calls the op below autograd. Some torch releases turn any C++ error into a RuntimeError."""
+    dispatch = op._op
+
+    def kernel(args: tuple[Any, ...]) -> Any:
+        try:
+            with _AutoDispatchBelowAutograd():
+                return dispatch(*args)
+        except RuntimeError as error:
+            for prefix, kind in _ERRORS.items():
+                if str(error).startswith(prefix):
+                    raise kind(str(error)) from None
+            raise
+
+    return kernel
 
 
 def define(
@@ -54,18 +75,10 @@ def define(
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.torch_mxops, name).default
-    dispatch = op._op
+
     composite = _with_defaults(composite, op._schema)
 
-    def kernel(args: tuple[Any, ...]) -> Any:
-        try:
-            with _AutoDispatchBelowAutograd():
-                return dispatch(*args)
-        except RuntimeError as error:
-            if str(error).startswith("torch_mxops: out of memory"):
-                raise torch.OutOfMemoryError(str(error)) from None
-            raise
-
+    kernel = kernel_of(op)
     differentiate = _function_for(name, kernel, save, backward) if save and backward else composite
 
     def route(*args: Any) -> Any:
@@ -83,7 +96,7 @@ def define(
 
     def call(*args: Any) -> Any:
         x = args[lead]
-        if type(x) in _PLAIN_TENSORS and not is_dynamo_compiling():
+        if type(x) in PLAIN_TENSORS and not is_dynamo_compiling():
             # `route`, spelled out for the common case: on tiny tensors each Python call shows.
             if (
                 not x.is_cpu
