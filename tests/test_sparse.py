@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import oracle
 import pytest
@@ -81,6 +83,17 @@ def test_csr_with_unsorted_and_repeated_columns(dim):
     )
     array = np.array([[2.0, 0, 4], [0, 0, 0], [5, 4, 0]])
     check(x, array, array != 0, dim)
+
+
+@pytest.mark.parametrize("convert", [to_csr, lambda x: x.to_sparse(1)], ids=["csr", "rows"])
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_gradcheck_and_integers(convert, dim):
+    x = convert(torch.randn(4, 3, dtype=F64) * torch.tensor([[1], [0], [1], [1]])).requires_grad_()
+    for function in (mx.sum, mx.mean, mx.norm):
+        assert torch.autograd.gradcheck(partial(function, dim=dim), x, masked=True)
+    counts = torch.tensor([[2**60 + 1, 0, 1], [0, 0, 0], [-3, 0, 7]])
+    assert mx.sum(convert(counts), dim).tolist() == counts.cpu().numpy().sum(dim).tolist()
+    oracle.assert_relative(mx.mean(convert(counts), dim, dtype=F32), exact(counts).mean(dim), 2)
 
 
 def test_embedding_gradients():

@@ -48,11 +48,15 @@ def _listed(dtypes: Sequence[torch.dtype]) -> str:
 
 
 def tensor(
-    name: str, value: Any, dtypes: Sequence[torch.dtype] | None, beside: Tensor | None = None
+    name: str,
+    value: Any,
+    dtypes: Sequence[torch.dtype] | None,
+    beside: Tensor | None = None,
+    sparse: bool = False,
 ) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.layout is not torch.strided or value.is_nested:
+    if (value.layout is not torch.strided and not sparse) or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, not a {kind} one")
     if dtypes is not None and value.dtype not in dtypes:

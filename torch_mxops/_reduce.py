@@ -117,19 +117,18 @@ def min(
 
 
 def _sum(kind: int, x: Tensor, dtype: Any, *axes: Any) -> Tensor:
-    if isinstance(x, Tensor) and x.layout is not torch.strided:
-        return _sparse.reduce(x, *_axes(x, *axes), kind, dtype)
-    check.tensor("x", x, FLOATS if dtype is None and kind != sum_ops.SUM else NUMBERS)
+    sparse = isinstance(x, Tensor) and x.layout is not torch.strided
+    check.tensor("x", x, FLOATS if dtype is None and kind != sum_ops.SUM else NUMBERS, None, sparse)
     dims, keepdim = _axes(x, *axes)
     if dtype is not None:
         counts = kind == sum_ops.SUM and not x.is_floating_point()
         check.dtype(dtype, (*FLOATS, *INTEGERS) if counts else FLOATS)
     elif x.dtype not in FLOATS:
         dtype = torch.int64
-    elif x.is_cpu or kind == sum_ops.MEAN:
-        return sum_ops.sum(x, dims, keepdim, kind)
-    else:
+    elif not x.is_cpu and kind != sum_ops.MEAN:
         dtype = check.autocast_dtype(x)
+    if sparse:
+        return _sparse.reduce(x, dims, keepdim, kind, dtype or x.dtype)
     return sum_ops.sum(x, dims, keepdim, kind, dtype)
 
 

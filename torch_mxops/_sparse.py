@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_mxops import _checks as check
 from torch_mxops._ops import csr
 from torch_mxops._ops import sum as sum_ops
 from torch_mxops._ops.shapes import against, reduced_shape, row_size, wide_dtype
@@ -35,42 +34,30 @@ def _stored_gradient(
     return against(gradient.to(x.dtype), values, value_dims).expand(values.shape).contiguous()
 
 
-def _recall(ctx: Any) -> tuple[Tensor, int, int]:
-    if torch.is_grad_enabled():
-        raise RuntimeError("sparse reductions have no second derivative: leave create_graph off")
-    return ctx.saved_tensors[0], *ctx.settings
-
-
-class _CsrReduction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.settings = dims, kind
-        # Duplicates leave a sum along one axis as it is, and that op checks the indices itself.
-        arrays = _arrays(x, kind in (NORM1, NORM2) or dims == 0b11)
-        if dims == 0b11:
-            return _sum_stored(x, arrays[2], dims, kind, dtype, 1)
+def _csr_forward(x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
+    # Duplicates leave a sum along one axis as it is, and that op checks the indices itself.
+    arrays = _arrays(x, kind in (NORM1, NORM2) or dims == 0b11)
+    if dims == 0b11:
+        return _sum_stored(x, arrays[2], dims, kind, dtype, 1)
+    if dtype.is_floating_point:
         return csr.csr_sum(*arrays, x.shape[1], dims >> 1, kind, dtype)
+    row_starts, column_of, values = _arrays(x)
+    owner, count = csr.owners(row_starts, column_of, dims >> 1), reduced_shape(x, dims)[0]
+    return csr.scatter_sum(values, owner, count).to(dtype)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        x, dims, kind = _recall(ctx)
-        arrays = row_starts, column_of, values = _arrays(x)
-        if dims == 0b11:
-            slope = _stored_gradient(x, values, gradient, dims, kind, 1)
+
+def _csr_backward(x: Tensor, dims: int, kind: int, gradient: Tensor) -> Tensor:
+    arrays = row_starts, column_of, values = _arrays(x)
+    if dims == 0b11:
+        slope = _stored_gradient(x, values, gradient, dims, kind, 1)
+    else:
+        axis = dims >> 1
+        owner = csr.owners(row_starts, column_of, axis)
+        if kind == NORM2:
+            slope = _unit_vectors(arrays, x.shape[1], axis, owner).mul_(gradient[owner]).to(x.dtype)
         else:
-            axis = dims >> 1
-            owner = csr.owners(row_starts, column_of, axis)
-            if kind == NORM2:
-                slope = (
-                    _unit_vectors(arrays, x.shape[1], axis, owner).mul_(gradient[owner]).to(x.dtype)
-                )
-            else:
-                slope = _stored_gradient(x, values, gradient[owner], dims, kind, 0)
-        sparse = torch.sparse_csr_tensor(
-            row_starts, column_of, slope, x.shape, check_invariants=False
-        )
-        return sparse, None, None, None
+            slope = _stored_gradient(x, values, gradient[owner], dims, kind, 0)
+    return torch.sparse_csr_tensor(row_starts, column_of, slope, x.shape, check_invariants=False)
 
 
 def _arrays(x: Tensor, canonical: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,48 +85,51 @@ def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.is_coalesced():
         return index, values
     distinct, owner = index.unique(return_inverse=True)
-    return distinct, csr.scatter_sum(values.to(wide_dtype(x)), owner, len(distinct))
+    return distinct, csr.scatter_sum(csr.widened(values), owner, len(distinct))
 
 
-class _RowSparseReduction(torch.autograd.Function):
+def _rows_forward(x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
+    index, values = _distinct_rows(x)
+    stored = _sum_stored(x, values, dims, kind, dtype, dims)
+    if dims & 1:
+        return stored
+    return stored.new_zeros(reduced_shape(x, dims)).index_copy_(0, index, stored)
+
+
+def _rows_backward(x: Tensor, dims: int, kind: int, gradient: Tensor) -> Tensor:
+    index, values = _distinct_rows(x)
+    slope = _stored_gradient(x, values, gradient if dims & 1 else gradient[index], dims, kind, dims)
+    return torch.sparse_coo_tensor(
+        index[None], slope, x.shape, check_invariants=False, is_coalesced=True
+    )
+
+
+class _Reduction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x)
         ctx.settings = dims, kind
-        index, values = _distinct_rows(x)
-        stored = _sum_stored(x, values, dims, kind, dtype, dims)
-        if dims & 1:
-            return stored
-        return stored.new_zeros(reduced_shape(x, dims)).index_copy_(0, index, stored)
+        return (_csr_forward if x.is_sparse_csr else _rows_forward)(x, dims, kind, dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        x, dims, kind = _recall(ctx)
-        index, values = _distinct_rows(x)
-        slope = _stored_gradient(
-            x, values, gradient if dims & 1 else gradient[index], dims, kind, dims
-        )
-        sparse = torch.sparse_coo_tensor(
-            index[None], slope, x.shape, check_invariants=False, is_coalesced=True
-        )
-        return sparse, None, None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("sparse reductions have no second derivative: turn create_graph off")
+        (x,), (dims, kind) = ctx.saved_tensors, ctx.settings
+        rule = _csr_backward if x.is_sparse_csr else _rows_backward
+        return None if gradient is None else rule(x, dims, kind, gradient), None, None, None
 
 
-def reduce(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: Any) -> Tensor:
-    if x.dtype not in check.FLOATS:
-        raise TypeError(f"a sparse x has dtype {x.dtype}; it must be a float dtype")
-    check.dtype(dtype)
-    function: type[torch.autograd.Function]
-    if x.layout == torch.sparse_csr and x.dim() == 2 and x.dense_dim() == 0:
-        if dims == 0:
-            raise ValueError("for a CSR matrix, dim must name axis 0, axis 1 or both")
-        function = _CsrReduction
-    elif x.layout == torch.sparse_coo and x.sparse_dim() == 1:
-        function = _RowSparseReduction
-    else:
+def reduce(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: torch.dtype) -> Tensor:
+    is_csr = x.layout == torch.sparse_csr and x.dim() == 2 and x.dense_dim() == 0
+    if is_csr and dims == 0:
+        raise ValueError("for a CSR matrix, dim must name axis 0, axis 1 or both")
+    if not is_csr and not (x.layout == torch.sparse_coo and x.sparse_dim() == 1):
         raise TypeError(
             f"x is a {x.dim()}-d {x.layout} tensor; a sparse x must be a CSR matrix or a COO "
             "tensor with one sparse dim"
         )
-    dtype = dtype or (check.autocast_dtype(x) if kind != MEAN else None) or x.dtype
-    return function.apply(x, dims, kind, dtype).view(reduced_shape(x, dims, keepdim))
+    if not x.is_floating_point():
+        x = x.to(wide_dtype(x) if dtype.is_floating_point else torch.int64)
+    return _Reduction.apply(x, dims, kind, dtype).view(reduced_shape(x, dims, keepdim))

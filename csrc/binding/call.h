@@ -122,6 +122,7 @@ class Call {
     operand.fill = fill;
     operand.plane = 0;
     problem_.bound |= 1 << slot;
+    // Class weights and incoming gradients need no more precision than the input has.
     has_double_ |= view.dtype == DType::kDouble && slot != kSecond;
   }
 

@@ -18,6 +18,10 @@ def owners(row_starts: Tensor, column_of: Tensor, axis: int) -> Tensor:
     )
 
 
+def widened(values: Tensor) -> Tensor:
+    return values.to(wide_dtype(values) if values.is_floating_point() else torch.int64)
+
+
 def scatter_sum(values: Tensor, owner: Tensor, count: int) -> Tensor:
     # On CUDA this sorts, where index_add would sum in a different order each time.
     result = values.new_zeros(count, *values.shape[1:])
@@ -54,7 +58,7 @@ def canonical(
     return (
         torch.searchsorted(distinct, firsts).to(row_starts.dtype),
         (distinct % columns).to(column_of.dtype),
-        scatter_sum(values.to(wide_dtype(values)), owner, len(distinct)),
+        scatter_sum(widened(values), owner, len(distinct)),
     )
 
 
