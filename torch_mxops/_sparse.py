@@ -35,13 +35,13 @@ def _stored_gradient(
 
 
 def _csr_forward(x: Tensor, dims: int, kind: int, dtype: torch.dtype) -> Tensor:
-    # Duplicates leave a sum along one axis as it is, and that op checks the indices itself.
-    arrays = _arrays(x, kind in (NORM1, NORM2) or dims == 0b11)
-    if dims == 0b11:
-        return _sum_stored(x, arrays[2], dims, kind, dtype, 1)
-    if dtype.is_floating_point:
+    if dims != 0b11 and dtype.is_floating_point:
+        # Duplicates leave a sum as it is, and this op checks the indices itself.
+        arrays = _arrays(x, canonical=kind in (NORM1, NORM2))
         return csr.csr_sum(*arrays, x.shape[1], dims >> 1, kind, dtype)
     row_starts, column_of, values = _arrays(x)
+    if dims == 0b11:
+        return _sum_stored(x, values, dims, kind, dtype, 1)
     owner, count = csr.owners(row_starts, column_of, dims >> 1), reduced_shape(x, dims)[0]
     return csr.scatter_sum(values, owner, count).to(dtype)
 
