@@ -24,45 +24,43 @@ def row(result: Result) -> str:
         if result.flops and result.mode == "forward"
         else ""
     )
-    return f"{result.label:56} {result.mode:9} {ours * 1e6:9.1f} us  {ratios}{rate}"
+    return f"{result.label:72} {result.mode:9} {ours * 1e6:9.1f} us  {ratios}{rate}"
 
 
 def families(results: list[Result]) -> dict[str, list[Result]]:
     groups: dict[str, list[Result]] = {}
     for result in results:
-        if (
-            result.elements >= SMALLEST_SUMMARISED
-            or result.flops >= 2 * SMALLEST_SUMMARISED
-            or result.family == "interfaces"
-        ):
+        if max(result.elements, result.flops // 60) >= SMALLEST_SUMMARISED:
             groups.setdefault(result.family, []).append(result)
     return groups
 
 
-def mean_speedup(results: list[Result], peers: tuple[str, ...]) -> float:
-    return statistics.geometric_mean(speedup(result, peers) for result in results)
+def mean_speedup(results: list[Result], peers: tuple[str, ...]) -> float | None:
+    """Over the results in which one of the peers took part."""
+    ratios = [speedup(result, peers) for result in results if result.seconds.keys() & set(peers)]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def _is_behind(result: Result) -> bool:
+    return speedup(result, TORCH_PEERS) < 0.95
 
 
 def summary(results: list[Result]) -> str:
     lines = [
-        "| family | timings | over eager | over torch.compile | over the fastest | worst case |",
-        "|---|---|---|---|---|---|",
+        "| family | timings | over eager | over torch.compile | over the fastest | worst case "
+        "| over 5% behind |",
+        "|---|---|---|---|---|---|---|",
     ]
-    for family, group in families(results).items():
-        compiled = [result for result in group if "compiled" in result.seconds]
-        over_compiled = f"{mean_speedup(compiled, ('compiled',)):.1f}x" if compiled else ""
+    losses = []
+    for family, group in sorted(families(results).items()):
+        means = (mean_speedup(group, peers) for peers in [("eager",), ("compiled",), TORCH_PEERS])
         worst = min(speedup(result, TORCH_PEERS) for result in group)
-        lines.append(
-            f"| {family} | {len(group)} | {mean_speedup(group, ('eager',)):.1f}x | {over_compiled} "
-            f"| {mean_speedup(group, TORCH_PEERS):.1f}x | {worst:.2f}x |"
-        )
-    losses = [
-        r for group in families(results).values() for r in group if speedup(r, TORCH_PEERS) < 0.95
-    ]
-    lines += ["", f"{len(losses)} timings are more than 5% behind a peer."]
-    return "\n".join(
-        lines + [row(result) for result in sorted(losses, key=lambda r: speedup(r, TORCH_PEERS))]
-    )
+        behind = list(filter(_is_behind, group))
+        cells = [len(group), *(f"{mean:.1f}x" if mean else "" for mean in means), f"{worst:.2f}x"]
+        lines.append(f"| {family} | {' | '.join(map(str, cells))} | {len(behind)} |")
+        losses += behind
+    losses.sort(key=lambda result: speedup(result, TORCH_PEERS))
+    return "\n".join([*lines, "", f"{len(losses)} timings are behind:", *map(row, losses)])
 
 
 def draw_chart(results: list[Result], path: Path, machine: str) -> None:
@@ -84,7 +82,7 @@ def draw_chart(results: list[Result], path: Path, machine: str) -> None:
         (-0.2, "over torch eager", ("eager",), "#9db8d9"),
         (0.2, "over the fastest way in torch", TORCH_PEERS, "#24527f"),
     ]:
-        means = [mean_speedup(group, peers) for group in groups.values()]
+        means = [mean_speedup(group, peers) or 0 for group in groups.values()]
         bars = axes.barh(
             [i + shift for i in range(len(means))], means, 0.4, label=label, color=colour
         )

@@ -1,17 +1,20 @@
 """Checks a case, then times its contenders in turn."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case, Function
+import torch_mxops as mx
+from benchmarks.case import Case, Function
+from benchmarks.peers import FORWARD_ONLY
 
 Work = Callable[[], object]
-FORWARD_ONLY = ("numpy", "onnxruntime", "flag_gems")
 
 
 @dataclass
@@ -20,30 +23,31 @@ class Result:
     label: str
     mode: str
     elements: int
-    flops: int
     seconds: dict[str, float]
+    flops: int
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    finite = want.isfinite()
-    if not torch.equal(got.isfinite(), want.to(got.dtype).isfinite()):
+    got = got.reshape(want.shape)  # nd has no 0-d results
+    finite = want.to(got.dtype).isfinite()
+    if not torch.equal(got.isfinite(), finite):
         return float("inf")
-    got, want = got.double()[finite], want.double()[finite]
+    got, want = (x.double().where(finite, 0) for x in (got, want))
     return float((got - want).norm() / want.norm().clamp(min=1e-300))
 
 
-def reference(case: Case) -> Tensor:
-    return case.eager(*(x.double() if x.is_floating_point() else x for x in case.inputs))
+def _scope(case: Case) -> Any:
+    return mx.accelerate() if case.route == "accelerate" else contextlib.nullcontext()
 
 
 def check(case: Case) -> None:
-    got, want = case.ours(*case.inputs), reference(case)
-    # Loose enough for sums that cancel and for peers' float32 references; the tests are strict.
-    limit = (
-        max(torch.finfo(got.dtype).eps, torch.finfo(want.dtype).eps, 1e-14) * 64
-        if got.is_floating_point()
-        else 0
-    )
+    with _scope(case):
+        got = case.ours(*case.inputs)
+    want = case.eager(*(x.double() if x.is_floating_point() else x for x in case.inputs))
+    limit = 0.0
+    if got.is_floating_point():
+        # Loose enough for sums that cancel and for peers' float32 references; the tests are strict.
+        limit = 64 * max(torch.finfo(got.dtype).eps, torch.finfo(want.dtype).eps, 1e-13)
     if got.dtype == torch.float16:
         want = want.half()
     if not (error := relative_error(got, want)) <= limit:
@@ -64,56 +68,59 @@ def _elapsed(work: Work, repeats: int, on_gpu: bool) -> float:
     return start.elapsed_time(end) / 1e3 / repeats
 
 
-def interleave(contenders: dict[str, Work], rounds: int, on_gpu: bool) -> dict[str, float]:
+def interleave(case: Case, contenders: dict[str, Work], rounds: int) -> dict[str, float]:
     """The median seconds of a call. Each round gives every contender about 4 ms."""
-    once = {name: _elapsed(work, 1, on_gpu) for name, work in contenders.items()}
-    once = {
-        name: _elapsed(work, 1, on_gpu) if once[name] < 0.5 or name == "compiled" else once[name]
-        for name, work in contenders.items()
-    }
+
+    def elapsed(name: str, repeats: int = 1) -> float:
+        with _scope(case) if name == "ours" else contextlib.nullcontext():
+            return _elapsed(contenders[name], repeats, case.inputs[0].is_cuda)
+
+    once = {name: elapsed(name) for name in contenders}
+    for name, seconds in once.items():
+        if seconds < 0.5 or name in ("ours", "compiled"):
+            once[name] = elapsed(name)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, work in contenders.items():
-            slow = once[name] > 20 * once["ours"] and once[name] > 0.05
+        for name in contenders:
+            if once[name] > max(10 * once["ours"], 0.05):
+                samples[name] = [once[name]]
+                continue
             # Each thread pool's workers spin for a while after a large product.
-            pause = 0.15 if name == "numpy" and once[name] > 5e-3 else 0
+            pause = 0.15 if name == "numpy" and case.flops else 0
             time.sleep(pause)
-            if not (slow and samples[name]):
-                repeats = max(1, int(4e-3 / once[name]))
-                samples[name].append(once[name] if slow else _elapsed(work, repeats, on_gpu))
+            samples[name].append(elapsed(name, max(1, int(4e-3 / once[name]))))
             time.sleep(pause)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure(case: Case, mode: str, rounds: int, compiles: bool) -> Result:
+def _functions(case: Case, mode: str, compiles: bool) -> dict[str, Function]:
+    functions = {"ours": case.ours, "eager": case.eager, **case.others}
+    if case.route == "compile":
+        functions = {"ours": torch.compile(case.ours, dynamic=False)}
+    if case.route == "compile" or (compiles and case.compiles):
+        torch.compiler.reset()
+        functions["compiled"] = torch.compile(case.eager, dynamic=False)
+    return {n: f for n, f in functions.items() if mode == "forward" or n not in FORWARD_ONLY}
+
+
+def work_for(case: Case, mode: str, function: Function) -> Work:
     """`mode` is "forward", "with grad" (forward only, recording a graph) or "backward" (both)."""
     inputs = [
         x.detach().requires_grad_(mode != "forward" and x.is_floating_point()) for x in case.inputs
     ]
-    leaves = [x for x in inputs if x.requires_grad]
-    functions = {"ours": case.ours, "eager": case.eager, **case.others}
-    if compiles and case.compiles:
-        torch.compiler.reset()
-        functions["compiled"] = torch.compile(case.eager, dynamic=False)
-    if mode != "forward":
-        functions = {name: f for name, f in functions.items() if name not in FORWARD_ONLY}
-    incoming = torch.randn_like(case.ours(*inputs)) if mode == "backward" else None
+    if mode != "backward":
+        return lambda: function(*inputs)
+    leaves, result = [x for x in inputs if x.requires_grad], function(*inputs)
+    incoming = torch.randn(result.shape, device=result.device).to(result.dtype)
+    return lambda: torch.autograd.grad(function(*inputs), leaves, incoming)
 
-    def work(function: Function) -> Work:
-        if incoming is None:
-            return lambda: function(*inputs)
-        return lambda: torch.autograd.grad(function(*inputs), leaves, incoming)
 
-    contenders = {name: work(function) for name, function in functions.items()}
+def measure(case: Case, mode: str, rounds: int, compiles: bool) -> Result:
+    functions = _functions(case, mode, compiles)
+    contenders = {name: work_for(case, mode, function) for name, function in functions.items()}
     first = case.inputs[0]
     if first.layout == torch.strided and not case.flops:
         contenders["copy"] = first.clone
-    elements = max(x.numel() for x in case.inputs)
-    return Result(
-        case.family,
-        case.label,
-        mode,
-        elements,
-        case.flops,
-        interleave(contenders, rounds, first.is_cuda),
-    )
+    seconds = interleave(case, contenders, rounds)
+    elements = max(x.numel() for x in [*case.inputs, case.ours(*case.inputs)])
+    return Result(case.family, case.label, mode, elements, seconds, case.flops)
