@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_mxops._ops.operator import define
+from torch_mxops._ops.operator import NO_MORE, Gradients, define
 from torch_mxops._ops.shapes import against, as_rows, empty_like, reduced_shape, wide_dtype
 
 ALL, SPLIT, FIRST = range(3)
@@ -80,9 +80,9 @@ def _save(
     ctx.settings = dims, ties
 
 
-def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     x, y, initial = ctx.saved_tensors
-    return {0: extreme_backward(gradient, x, y, *ctx.settings, initial)}
+    return extreme_backward(gradient, x, y, *ctx.settings, initial), *NO_MORE
 
 
 # `dtype` must hold every value of x: backward compares x with the result.
@@ -110,5 +110,5 @@ arg_extreme = define(
     ),
     composite=_arg_composite,
     save=lambda ctx, index, *args: ctx.mark_non_differentiable(index),
-    backward=lambda ctx, gradient: {},
+    backward=lambda ctx, gradient: NO_MORE,
 )

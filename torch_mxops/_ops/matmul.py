@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_mxops._ops import extreme
-from torch_mxops._ops.operator import define
+from torch_mxops._ops.operator import Gradients, define
 from torch_mxops._ops.sum import sum_to_shape
 
 _BIAS = 4
@@ -61,18 +61,18 @@ def narrow_gradient(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
     cuBLAS wants both operands in one dtype, and a plain cast could overflow or flush to zero.
     """
     everything, values = (1 << gradient.dim()) - 1, gradient.detach()
-    largest = extreme.extreme(
-        values.abs(), everything, False, False, extreme.ALL, None, values.new_zeros(())
-    )
-    exponent = torch.frexp(largest.nan_to_num(1.0, 1.0)).exponent
+    sizes = values.abs().nan_to_num_(0, 0)  # an infinity must spoil only its own row
+    largest = extreme.extreme(sizes, everything, False, False, extreme.ALL, None, sizes.new_zeros(()))
+    exponent = torch.frexp(largest).exponent
     factor = torch.exp2((exponent - 14).clamp(min=-126).float())
     return (gradient / factor).to(dtype), factor
 
 
-def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     a, b = ctx.saved_tensors
     transpose_a, transpose_b, a_dtype, b_dtype = ctx.settings
-    gradients = {} if ctx.bias is None else {_BIAS: sum_to_shape(gradient, *ctx.bias)}
+    da = db = None
+    dbias = ctx.bias and sum_to_shape(gradient, *ctx.bias)
     factor = None
     if gradient.dtype != a_dtype and uses_cublas(gradient):
         if a_dtype == torch.float16:
@@ -88,14 +88,14 @@ def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
         return (matmul(left, right, *flags, None, torch.float32) * factor).to(dtype)
 
     if b is not None and transpose_a:
-        gradients[0] = product(b, gradient, (transpose_b, True), a_dtype)
+        da = product(b, gradient, (transpose_b, True), a_dtype)
     elif b is not None:
-        gradients[0] = product(gradient, b, (False, not transpose_b), a_dtype)
+        da = product(gradient, b, (False, not transpose_b), a_dtype)
     if a is not None and transpose_b:
-        gradients[1] = product(gradient, a, (True, transpose_a), b_dtype)
+        db = product(gradient, a, (True, transpose_a), b_dtype)
     elif a is not None:
-        gradients[1] = product(a, gradient, (not transpose_a, False), b_dtype)
-    return gradients
+        db = product(a, gradient, (not transpose_a, False), b_dtype)
+    return da, db, None, None, dbias, None
 
 
 matmul = define(

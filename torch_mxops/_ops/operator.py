@@ -16,6 +16,9 @@ from torch_mxops._native import has_kernels
 AnyFunction = Callable[..., Any]
 LIBRARY = torch.library.Library("torch_mxops", "DEF")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+Gradients = tuple[Tensor | None, ...]
+# Pads what a backward returns: autograd ignores Nones beyond the last argument.
+NO_MORE: Gradients = (None,) * 13
 _ERRORS = {
     "torch_mxops: out of memory": torch.OutOfMemoryError,
     "torch_mxops: bad argument": ValueError,
@@ -70,7 +73,7 @@ def define(
 
     `composite` is the op in plain torch. It serves transforms, devices without kernels, and
     derivatives of an op that has no `backward`. `save(ctx, result, *args)` prepares for
-    `backward(ctx, *gradients)`, which returns a dict from argument position to gradient.
+    `backward(ctx, *gradients)`, which is that of an autograd Function.
     Argument `lead` is the tensor that decides the route.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -128,10 +131,7 @@ def _function_for(
         save(ctx, result, *args)
         return result
 
-    def spread(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(map(backward(ctx, *gradients).get, range(len(ctx.needs_input_grad))))
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(spread)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(f"Mx{name.title()}", (torch.autograd.Function,), methods)
     # Function.apply itself only adds the torch.func checks, which `route` has already made.
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_mxops._ops import logits
-from torch_mxops._ops.operator import define
+from torch_mxops._ops.operator import NO_MORE, Gradients, define
 from torch_mxops._ops.shapes import empty_like, reduced_shape, wide_dtype
 
 SOFTMAX, LOG_SOFTMAX, SOFTMIN = range(3)
@@ -102,17 +102,16 @@ def _save(
     ctx.settings = dim, kind, dtype and x.dtype, temperature, from_input, wants_temperature
 
 
-def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     dim, kind, dtype, temperature, from_input, wants_temperature = ctx.settings
     saved, *tensors = ctx.saved_tensors
     if not from_input:
-        return {0: softmax_backward(gradient, saved, dim, kind, dtype, temperature, *tensors)}
+        return softmax_backward(gradient, saved, dim, kind, dtype, temperature, *tensors), *NO_MORE
     dx, per_row = softmax_backward_from_input(
         gradient, saved, dim, kind, wants_temperature, temperature, *tensors
     )
-    if not wants_temperature:
-        return {0: dx}
-    return {0: dx, _TEMPERATURES: logits.temperature_gradient(per_row, tensors[0])}
+    dt = logits.temperature_gradient(per_row, tensors[0]) if wants_temperature else None
+    return dx, *NO_MORE[1:_TEMPERATURES], dt, *NO_MORE
 
 
 softmax = define(

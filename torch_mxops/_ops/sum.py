@@ -1,17 +1,19 @@
 """sum, mean and norm."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_mxops._ops.operator import define
+from torch_mxops._ops.operator import NO_MORE, Gradients, define
 from torch_mxops._ops.shapes import (
     against,
     as_rows,
+    axes_of,
     empty_like,
     reduced_shape,
-    row_size,
+    
     wide_dtype,
 )
 
@@ -79,22 +81,27 @@ def _save(
     kind: int,
     dtype: torch.dtype | None = None,
 ) -> None:
-    ctx.settings = dims, kind
     if kind in (NORM1, NORM2):
         ctx.save_for_backward(x)
-    else:
-        count = row_size(x, dims) if kind == MEAN else None
-        ctx.layout = x.shape, reduced_shape(x, dims, True), x.dtype, count
+    ctx.settings = x.shape, dims, keepdim, kind, dtype and x.dtype
 
 
-def _backward(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
-    dims, kind = ctx.settings
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:
+    shape, dims, keepdim, kind, dtype = ctx.settings
     if kind in (NORM1, NORM2):
-        return {0: norm_backward(gradient, *ctx.saved_tensors, dims, 1 if kind == NORM1 else 2)}
-    shape, row_shape, dtype, count = ctx.layout
-    if count is not None:
-        gradient = gradient.to(torch.promote_types(gradient.dtype, dtype)) / count
-    return {0: gradient.to(dtype).reshape(row_shape).expand(shape)}
+        order = 1 if kind == NORM1 else 2
+        return norm_backward(gradient, *ctx.saved_tensors, dims, order), *NO_MORE
+    if kind == MEAN:
+        if dtype is not None:
+            gradient = gradient.to(torch.promote_types(gradient.dtype, dtype))
+        gradient = gradient / math.prod([shape[axis] for axis in axes_of(dims, len(shape))])
+    if dtype is not None:
+        gradient = gradient.to(dtype)
+    # Broadcasting alone restores the axes where they are the leading ones.
+    if not keepdim and dims & (dims + 1):
+        for axis in axes_of(dims, len(shape)):
+            gradient = gradient.unsqueeze(axis)
+    return gradient.expand(shape), *NO_MORE
 
 
 sum = define(

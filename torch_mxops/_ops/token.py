@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_mxops._ops import logits
-from torch_mxops._ops.operator import define
+from torch_mxops._ops.operator import NO_MORE, Gradients, define
 from torch_mxops._ops.shapes import against, empty_like, reduced_shape
 from torch_mxops._ops.softmax import OPTIONS
 
@@ -171,9 +171,9 @@ def _save(ctx: Any, result: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
 
 def _backward(
     ctx: Any, value_gradient: Tensor | None, entropy_gradient: Tensor | None, _: None
-) -> dict[int, Tensor]:
+) -> Gradients:
     if value_gradient is None and entropy_gradient is None:
-        return {}
+        return NO_MORE
     stats, total_weight, x, index, temperatures, length, mask, weight = ctx.saved_tensors
     dim, kind, temperature, ignore_index, smoothing = ctx.settings
     wants_temperature = temperatures is not None and ctx.needs_input_grad[_TEMPERATURES]
@@ -181,9 +181,8 @@ def _backward(
         *(value_gradient, entropy_gradient, stats, total_weight, wants_temperature, x, index, dim),
         *(kind, temperature, temperatures, length, mask, ignore_index, weight, smoothing),
     )
-    if not wants_temperature:
-        return {0: dx}
-    return {0: dx, _TEMPERATURES: logits.temperature_gradient(per_row, temperatures)}
+    dt = logits.temperature_gradient(per_row, temperatures) if wants_temperature else None
+    return dx, *NO_MORE[1:_TEMPERATURES], dt, *NO_MORE
 
 
 token = define(
