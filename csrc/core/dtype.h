@@ -15,10 +15,12 @@
 #elif defined(__SANITIZE_ADDRESS__)  // instrumenting the flattened loops takes many minutes
 #define MX_INLINE inline
 #define MX_LAMBDA
+#define MX_FLATTEN
 #define MX_UNROLL
 #else
 #define MX_INLINE inline __attribute__((always_inline))
 #define MX_LAMBDA __attribute__((always_inline))
+#define MX_FLATTEN __attribute__((flatten))
 #define MX_UNROLL _Pragma("GCC unroll 32")
 #endif
 

@@ -25,6 +25,7 @@ enum Slot : int {
   kSlots
 };
 inline constexpr int kElementSlots = kLength;
+inline constexpr int kMaxPlanes = 5;
 
 // Axes left after merging. torch's own CUDA kernels have the same limit.
 inline constexpr int kMaxAxes = 25;

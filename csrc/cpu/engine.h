@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "cpu/block_tile.h"
 #include "cpu/tile.h"
 #include "ops/list.h"
 
@@ -23,6 +24,9 @@ class CpuWorker {
   }
 
   void run_tile(int64_t tile) {
+    if constexpr (AnOp::kHasShortEpilogue) {
+      if (tiling_.in_registers) return run_blocks(tile);
+    }
     begin(tile);
     if (tiling_.chunks == 1) {
       tile_.window.seek_chunk(0);
@@ -67,6 +71,15 @@ class CpuWorker {
   }
 
  private:
+  void run_blocks(int64_t tile) {
+    Window<A>& window = tile_.window;
+    window.seek_tile(tile);
+    window.seek_chunk(0);
+    const uint32_t slots = 1 << kInput | AnOp::kHasSecond << kSecond | AnOp::kHasMap << kOutput;
+    visit(FusedTypes<A>{}, window.shared_dtype(slots),
+          [&]<class T>(T) { BlockTile<AnOp, T>::run(op_, window); });
+  }
+
   Row* spare(int area) const { return static_cast<Row*>(tile_.window.row_states(area)); }
   void copy(Row* target, const Row* source) const { std::copy_n(source, tile_.blocks, target); }
 
@@ -98,9 +111,9 @@ void run(const AnOp& op, const Problem& problem) {
   using A = typename AnOp::Scalar;
   using Row = typename Worker::Row;
   if (problem.row_count == 0) return;
-  const Tiling tiling =
-      plan_tiling(problem, {sizeof(A), kWidth<A>, sizeof(Row) / kWidth<A>,
-                            AnOp::kRereads && op.scans(), AnOp::kHasMap && op.scans()});
+  const Tiling tiling = plan_tiling(
+      problem, {sizeof(A), kWidth<A>, sizeof(Row) / kWidth<A>, AnOp::kRereads && op.scans(),
+                AnOp::kHasMap && op.scans(), AnOp::kHasShortEpilogue});
 
   const auto for_each = [&](int64_t tasks, auto task) {
     parallel_for(tasks, tiling.worth_threads, [&](int64_t begin, int64_t end) {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/simd.h"
+#include "cpu/shuffle.h"
 
 namespace mxops {
 

@@ -220,36 +220,33 @@ MX_INLINE void store(T* target, V v) {
 
 template <class I>
 MX_INLINE bool any_lane(I mask) {
-  ScalarOf<I> all = 0;
-  for (int i = 0; i < kWidth<ScalarOf<I>>; ++i) all |= mask[i];
-  return all;
-}
-
-// Swaps a's lanes that have bit `span` set with b's that have it clear: one stage of a transpose.
-template <int span, class V>
-MX_INLINE void exchange(V& a, V& b) {
-  constexpr int width = kWidth<ScalarOf<V>>;
-  [&]<int... i>(std::integer_sequence<int, i...>) MX_LAMBDA {
-#ifdef __clang__
-#define MX_SHUFFLE(lanes) __builtin_shufflevector(a, b, (lanes)...)
+#if MX_AVX512
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif MX_AVX2
+  return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
 #else
-#define MX_SHUFFLE(lanes) __builtin_shuffle(a, b, IntOf<V>{(lanes)...})
+  const auto halves = Vec<int64_t>(mask);
+  int64_t all = 0;
+  for (int i = 0; i < kWidth<int64_t>; ++i) all |= halves[i];
+  return all;
 #endif
-    const V low = MX_SHUFFLE(i & span ? width + i - span : i);
-    b = MX_SHUFFLE(i & span ? width + i : i + span);
-    a = low;
-#undef MX_SHUFFLE
-  }(std::make_integer_sequence<int, width>{});
 }
 
-template <int span = 1, class V, int width>
-MX_INLINE void transpose(V (&rows)[width]) {
-  if constexpr (span < width) {
-    MX_UNROLL for (int i = 0; i < width; ++i) {
-      if (!(i & span)) exchange<span>(rows[i], rows[i + span]);
-    }
-    transpose<span * 2>(rows);
-  }
+// One vector from 16-byte pieces that are `stride` bytes apart.
+MX_INLINE FloatVec load_16_bytes_each(const void* source, int64_t stride) {
+  const auto piece = [&](int i) MX_LAMBDA {
+    return load_bytes<VectorOf<float, 4>::type>(static_cast<const char*>(source) + i * stride);
+  };
+#if MX_AVX512
+  const auto pair = [&](int i) MX_LAMBDA { return _mm256_set_m128(piece(i + 1), piece(i)); };
+  return _mm512_insertf32x8(_mm512_castps256_ps512(pair(0)), pair(2), 1);
+#elif MX_AVX2
+  return _mm256_set_m128(piece(1), piece(0));
+#else
+  VectorOf<float, 4>::type pieces[kVectorBytes / 16];
+  for (int i = 0; i < kVectorBytes / 16; ++i) pieces[i] = piece(i);
+  return load_bytes<FloatVec>(pieces);
+#endif
 }
 
 // Calls f(std::integral_constant<int, count>) for count >= 1, capped at `most`.
@@ -259,42 +256,6 @@ MX_INLINE void with_count(int64_t count, F f) {
     if (count < most) return with_count<most - 1>(count, f);
   }
   f(std::integral_constant<int, most>{});
-}
-
-// A struct whose fields are all vectors, seen as an array of them.
-template <class A, class Struct>
-struct Fields {
-  static constexpr int kCount = sizeof(Struct) / kVectorBytes;
-  Vec<A> field[kCount];
-};
-
-// Every lane of the result is lane `lane` of `source`.
-template <class A, class Struct>
-MX_INLINE Struct spread_lane(const Struct& source, int lane) {
-  using All = Fields<A, Struct>;
-  const char* bytes = reinterpret_cast<const char*>(&source) + lane * sizeof(A);
-  All all;
-  MX_UNROLL for (int i = 0; i < All::kCount; ++i) {
-    all.field[i] = splat<Vec<A>>(load_bytes<A>(bytes + i * kVectorBytes));
-  }
-  return bits_as<Struct>(all);
-}
-
-// Lane i of the result is all the lanes of totals[i] merged, in the same order for every i.
-template <class A, class Monoid, int span = 1, class Total>
-MX_INLINE Total merge_lanes(Total (&totals)[kWidth<A>]) {
-  if constexpr (span < kWidth<A>) {
-    using All = Fields<A, Total>;
-    MX_UNROLL for (int i = 0; i < kWidth<A>; i += 2 * span) {
-      All a = bits_as<All>(totals[i]), b = bits_as<All>(totals[i + span]);
-      MX_UNROLL for (int f = 0; f < All::kCount; ++f) exchange<span>(a.field[f], b.field[f]);
-      totals[i] = bits_as<Total>(a);
-      Monoid::merge(totals[i], bits_as<Total>(b));
-    }
-    return merge_lanes<A, Monoid, span * 2>(totals);
-  } else {
-    return totals[0];
-  }
 }
 
 }  // namespace mxops

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/simd.h"
+#include "cpu/shuffle.h"
 
 namespace mxops {
 namespace {
@@ -78,90 +78,61 @@ void copy_lines(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, 
   });
 }
 
-// A constant stride lets the compiler vectorise with a few permutes.
-template <bool kIn, int lines, class A>
-void interleave(A* __restrict runs, int64_t lanes, A* __restrict buffer, int64_t pitch) {
-#pragma GCC ivdep
-  for (int64_t lane = 0; lane < lanes; ++lane) {
-    MX_UNROLL for (int line = 0; line < lines; ++line) {
-      copy_one<kIn>(runs[lane * lines + line], buffer[line * pitch + lane]);
-    }
+// Moves `count` lines of one vector of lanes. In the tensor, each lane's lines are neighbours.
+template <bool kIn, int count, class T, class A>
+MX_INLINE void transpose_block(T* stored, int64_t lane_stride, A* staged, int64_t pitch) {
+  constexpr int group = kGroup<A>;
+  Vec<A> block[group] = {};
+  MX_UNROLL for (int i = 0; i < (kIn ? group : count); ++i) {
+    block[i] = kIn ? load_groups<A>(stored + i * lane_stride, group * lane_stride)
+                   : load<A>(staged + i * pitch);
+  }
+  transpose_groups(block);
+  if constexpr (kIn) {
+    MX_UNROLL for (int i = 0; i < count; ++i) store(staged + i * pitch, block[i]);
+  } else {
+    store_groups(stored, lane_stride, block);
   }
 }
 
-// `runs` holds `lines` values for each lane, `spacing` apart, and has slack at its end.
-template <bool kIn, class A>
-void transpose_runs(A* runs, int64_t spacing, int64_t lines, int64_t lanes, A* buffer,
-                    int64_t pitch) {
-  if (lines == 2 && spacing == 2) return interleave<kIn, 2>(runs, lanes, buffer, pitch);
-  if (lines == 3 && spacing == 3) return interleave<kIn, 3>(runs, lanes, buffer, pitch);
-  if (lines == 4 && spacing == 4) return interleave<kIn, 4>(runs, lanes, buffer, pitch);
-  constexpr int width = kWidth<A>;
-  // Backwards, so that what a partial block spills into the next run is then overwritten.
-  for (int64_t line = (lines - 1) / width * width; line >= 0; line -= width) {
-    const auto move_blocks = [&](auto count) MX_LAMBDA {
-      for (int64_t lane = 0; lane < lanes; lane += width) {
-        A* const run = runs + lane * spacing + line;
-        A* const staged = buffer + line * pitch + lane;
-        Vec<A> block[width] = {};
-        MX_UNROLL for (int i = 0; i < width; ++i) {
-          if (kIn || i < count) block[i] = load<A>(kIn ? run + i * spacing : staged + i * pitch);
-        }
-        transpose(block);
-        MX_UNROLL for (int i = 0; i < width; ++i) {
-          if (!kIn || i < count) store(kIn ? staged + i * pitch : run + i * spacing, block[i]);
-        }
+// Returns how many lanes it has moved. The last block each way steps back to end with the matrix.
+template <bool kIn, class T, class A>
+int64_t copy_transposed(T* stored, int64_t stride, int64_t lines, int64_t lanes, A* buffer,
+                        int64_t pitch) {
+  constexpr int width = kWidth<A>, group = kGroup<A>;
+  if (lines < group) {
+    // A group overlaps the next lane, so there must be one, which a store then has to replace.
+    if (lanes <= width || (!kIn && stride != lines)) return 0;
+    with_count<group - 1>(lines, [&](auto count) MX_LAMBDA {
+      for (int64_t next = 0; next < lanes - 1; next += width) {
+        const int64_t lane = std::min(next, lanes - 1 - width);
+        transpose_block<kIn, count>(stored + lane * stride, stride, buffer + lane, pitch);
       }
-    };
-    // A constant count lets the compiler drop the shuffles that lead nowhere.
-    with_count<width>(lines - line, move_blocks);
+    });
+    return lanes - 1;
   }
-}
-
-// For a tensor that is contiguous from one line to the next.
-template <bool kIn, class A>
-void copy_transposed(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch,
-                     bool in_one_sweep) {
-  constexpr int width = kWidth<A>, capacity = 2048, max_lines = capacity / width;
-  alignas(kCacheLine) A runs[capacity + width];
-  for (int64_t line = 0; line < lines; line += max_lines) {
-    const int64_t run = std::min<int64_t>(max_lines, lines - line);
-    const int64_t spacing = in_one_sweep ? tensor.lane_stride : run;
-    const int64_t step = capacity / spacing / width * width;
-    for (int64_t lane = 0; lane < lanes; lane += step) {
-      const int64_t count = std::min(step, lanes - lane), span = (count - 1) * spacing + run;
-      const int64_t padded = (count + width - 1) / width * width * spacing + width;
-      const Strided part{tensor.at(line, lane).data, tensor.dtype, tensor.lane_stride, 1};
-      A* const staged = buffer + line * pitch + lane;
-      // Where later lanes follow, reading a little too far stays inside the tensor.
-      const bool has_slack = count % width == 0 && lane + count + width <= lanes;
-      if (kIn && part.dtype == kDType<A> && has_slack && (in_one_sweep || run >= width)) {
-        transpose_runs<true>(static_cast<A*>(part.data), tensor.lane_stride, run, count, staged,
-                             pitch);
-        continue;
-      }
-      if (!kIn) transpose_runs<false>(runs, spacing, run, count, staged, pitch);
-      copy_lines<kIn>(part, in_one_sweep ? 1 : count, in_one_sweep ? span : run, runs, run);
-      if (kIn) {
-        // Stale stack in the padding lanes could be subnormal, and slow.
-        std::fill(runs + span, runs + padded, A{});
-        transpose_runs<true>(runs, spacing, run, count, staged, pitch);
-      }
+  if (lanes < width) return 0;
+  for (int64_t next = 0; next < lanes; next += width) {
+    const int64_t lane = std::min(next, lanes - width);
+    for (int64_t line = 0;; line = std::min(line + group, lines - group)) {
+      transpose_block<kIn, group>(stored + lane * stride + line, stride,
+                                  buffer + line * pitch + lane, pitch);
+      if (line == lines - group) break;
     }
   }
+  return lanes;
 }
 
 template <bool kIn, class A>
 void copy(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, int64_t pitch) {
-  // Short runs are converted in one sweep, with any small gaps between them when only reading.
-  const int64_t gap = tensor.lane_stride - lines;
-  const bool in_one_sweep = lines <= 64 && (gap == 0 || (kIn && gap > 0 && gap <= lines));
-  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1 &&
-      (in_one_sweep || lines >= kWidth<A>)) {
-    copy_transposed<kIn>(tensor, lines, lanes, buffer, pitch, in_one_sweep);
-  } else {
-    copy_lines<kIn>(tensor, lines, lanes, buffer, pitch);
+  int64_t done = 0;
+  if (tensor.line_stride == 1 && tensor.lane_stride > 1 && lines > 1) {
+    visit(FusedTypes<A>{}, tensor.dtype, [&]<class T>(T) {
+      done = copy_transposed<kIn>(static_cast<T*>(tensor.data), tensor.lane_stride, lines, lanes,
+                                  buffer, pitch);
+    });
   }
+  if (done < lanes) copy_lines<kIn>(tensor.at(0, done), lines, lanes - done, buffer + done, pitch);
 }
 
 }  // namespace

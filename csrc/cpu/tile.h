@@ -1,7 +1,8 @@
 // The tile that ops see on the CPU: their row states, one row to a lane, and passes over a chunk.
 #pragma once
 
-#include "cpu/loops.h"
+#include "cpu/across.h"
+#include "cpu/along.h"
 
 namespace mxops {
 
@@ -20,7 +21,7 @@ class CpuTile {
     window.seek_tile(tile);
     blocks = ceil_div<int64_t>(window.rows, kLanes);
     // Across, the last block steps back over rows already covered, so that it reads no further.
-    last_start_ = window.tiling.along ? window.rows : std::max<int64_t>(window.rows - kLanes, 0);
+    last_start_ = window.tiling.along ? window.rows : step_back<A>(window.rows, window.rows);
     for (int64_t b = 0; b < blocks; ++b) {
       MX_UNROLL for (int i = 0; i < Fields<A, Row>::kCount; ++i) {
         store_bytes(reinterpret_cast<V*>(states + b) + i, V{});
@@ -47,24 +48,24 @@ class CpuTile {
 
   template <class F>
   void load(int slot, F use, int plane = 0) {
-    A* const values = window.template row_values<A>();
-    stage_in(window.per_row(slot, plane), 1, window.rows, values, 0);
+    const A* const values = window.load_rows(slot, plane);
     for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<A>(values + start_of(b)));
   }
 
   template <class F>
   void store(int slot, F value, int plane = 0) {
-    auto* const values = window.template row_values<ScalarOf<decltype(value(*states))>>();
+    auto* const values =
+        window.template row_target<ScalarOf<decltype(value(*states))>>(slot, plane);
     for (int64_t b = 0; b < blocks; ++b) mxops::store(values + start_of(b), value(states[b]));
-    stage_out(window.per_row(slot, plane), 1, window.rows, values, 0);
+    window.commit_rows(slot, plane, values);
   }
 
   template <class F>
   void each_scalar(F f) {
-    each_lane([&](Row& state, int lane, int64_t row) {
-      const auto offset = [&](int slot) { return window.row_offset(slot, row); };
-      f(state, lane, RowCursor<decltype(offset)>{window.problem, offset});
-    });
+    for (int64_t b = 0; b < blocks; ++b) {
+      const int64_t start = start_of(b), count = std::min<int64_t>(kLanes, window.rows - start);
+      for (int lane = 0; lane < count; ++lane) f(states[b], lane, window.cursor(start + lane));
+    }
   }
 
   // Leaves out every position of the rows for which `holds`.
@@ -80,7 +81,7 @@ class CpuTile {
 
   template <class F>
   void occupancy(F use) {
-    Int* const flags = window.template row_values<Int>();
+    Int* const flags = window.template row_scratch<Int>();
     for (int64_t row = 0; row < window.rows; ++row) flags[row] = window.is_occupied(row);
     for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<Int>(flags + start_of(b)));
   }
@@ -130,14 +131,6 @@ class CpuTile {
   }
 
   int64_t start_of(int64_t block) const { return std::min(block * kLanes, last_start_); }
-
-  template <class F>
-  void each_lane(F f) {
-    for (int64_t b = 0; b < blocks; ++b) {
-      const int64_t start = start_of(b), count = std::min<int64_t>(kLanes, window.rows - start);
-      for (int lane = 0; lane < count; ++lane) f(states[b], lane, start + lane);
-    }
-  }
 
   int64_t last_start_;
 };

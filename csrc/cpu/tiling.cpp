@@ -7,7 +7,6 @@
 namespace mxops {
 namespace {
 
-constexpr int64_t kShortRow = 32;            // below this, rows are transposed into lanes
 constexpr int64_t kTileBytes = 256 << 10;    // a tile that stays in L2 between passes
 constexpr int64_t kRereadBytes = 16 << 10;   // a tile that stays in L1 between passes
 constexpr int64_t kChunkBytes = 32 << 10;    // of a long row
@@ -15,6 +14,7 @@ constexpr int64_t kStreamBytes = 128 << 10;  // a tile that is read once
 constexpr int64_t kMinRunBytes = 256;        // of neighbouring rows, for whole cache lines
 constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetcher to help
 constexpr int64_t kTinyTile = 96;            // elements
+constexpr int64_t kCacheWays = 8;            // lines a power of two apart that L1 holds at once
 constexpr int64_t kMaxParts = 32;
 constexpr int64_t kMinParallelElements = 16384;
 
@@ -38,6 +38,7 @@ void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
     if (problem.size[0] < 8) tiling.axis = longest;
   } else if (problem.size[0] >= kShortRow) {
     tiling.along = true;
+    if (rows_innermost && neighbours * problem.size[0] < 8 * kTinyTile) tiling.row_axis = widest;
   } else if (problem.size[widest] < op.width && problem.size[longest] >= kShortRow) {
     tiling.along = true;
     tiling.axis = longest;
@@ -54,6 +55,7 @@ void size_along(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   const int64_t bytes = op.scalar_bytes * together;
   const bool whole = op.scans_then_maps && size * bytes <= kTileBytes;
   tiling.chunk_size = whole ? size : std::min(size, (op.rereads ? 1 : 2) * kChunkBytes / bytes);
+
   const int64_t budget = op.rereads ? kRereadBytes : kStreamBytes;
   tiling.tile_rows = std::max(together, budget / op.scalar_bytes / tiling.chunk_size);
 }
@@ -63,10 +65,13 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
   const int64_t rows = ceil_div<int64_t>(problem.size[tiling.row_axis], op.width) * op.width;
   const int64_t capacity = kTileBytes / op.scalar_bytes;
   const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
-  if (size < kShortRow && (staged || size < 8)) {
-    // The row states outweigh the data, and both should stay in L1.
+  if (size < kShortRow && (staged || size <= kCacheWays)) {
     tiling.chunk_size = size;
-    tiling.tile_rows = kRereadBytes / (2 * size * op.scalar_bytes + op.row_bytes);
+    tiling.in_registers = op.has_short_epilogue && problem.row_size == problem.size[tiling.axis];
+    // Row states in memory outweigh the data, and both should stay in L1.
+    tiling.tile_rows =
+        kRereadBytes /
+        (tiling.in_registers ? size * op.scalar_bytes : 2 * size * op.scalar_bytes + op.row_bytes);
   } else if (op.scans_then_maps &&
              size * std::min(rows, kMinRunBytes / op.scalar_bytes) <= capacity) {
     tiling.chunk_size = size;
@@ -98,7 +103,7 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
 }  // namespace
 
 Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
-  Tiling tiling;
+  Tiling tiling{};
   choose_axes(problem, op, tiling);
   const int64_t max_rows = std::min(kMaxTileRows, kRowStateBytes / op.row_bytes / 64 * 64);
   if (tiling.along) {
@@ -106,7 +111,7 @@ Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
   } else {
     size_across(problem, op, max_rows, tiling);
   }
-  tiling.tile_rows = std::min(tiling.tile_rows, max_rows);
+  tiling.tile_rows = std::min(tiling.tile_rows, tiling.in_registers ? kMaxTileRows : max_rows);
 
   // A chunk along a row must fill a vector, so the last one absorbs a shorter remainder.
   const int64_t size = problem.size[tiling.axis];

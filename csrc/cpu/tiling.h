@@ -9,19 +9,22 @@ namespace mxops {
 inline constexpr int64_t kMaxTileBytes = 1 << 20;
 inline constexpr int64_t kRowStateBytes = 48 << 10;
 inline constexpr int64_t kMaxTileRows = 2048;
+inline constexpr int64_t kShortRow = 32;  // below this, rows may be transposed into lanes
 
 struct OpTraits {
   int scalar_bytes, width;
   int row_bytes;  // state of one row
   bool rereads;
   bool scans_then_maps;
+  bool has_short_epilogue;
 };
 
 // A tile is `tile_rows` consecutive rows along `row_axis`. Its elements come in chunks of
 // `chunk_size` along `axis`, and the chunks are grouped into `parts` that threads can share out.
 // Everything that fixes the order of a sum depends on the shape alone, never on the thread count.
 struct Tiling {
-  bool along;  // vectors run along a row; otherwise each lane is a row of its own
+  bool along;         // vectors run along a row; otherwise each lane is a row of its own
+  bool in_registers;  // across, a whole op on one vector of short rows at a time
   int axis, row_axis;
   int64_t tile_rows, row_blocks, tiles;
   int64_t chunk_size, pieces, chunks;  // pieces: chunks along `axis`

@@ -38,7 +38,7 @@ void Window<A>::seek_tile(int64_t tile) {
   rows = std::min(tiling.tile_rows, problem.size[tiling.row_axis] - first);
   limited_ = false;
   if (problem.has(kLength)) {
-    int64_t* const lengths = row_values<int64_t>();
+    int64_t* const lengths = row_scratch<int64_t>();
     stage_in(per_row(kLength, 0), 1, rows, lengths, 0);
     limit_rows();
     for (int64_t row = 0; row < rows; ++row) {
@@ -62,7 +62,7 @@ void Window<A>::seek_chunk(int64_t chunk) {
   start_ = piece * tiling.chunk_size;
   for (int slot = 0; slot < kElementSlots; ++slot)
     chunk_offset_[slot] += start_ * problem.stride(slot, axis);
-  size = full_size_ = piece + 1 == tiling.pieces ? problem.size[axis] - start_ : tiling.chunk_size;
+  size = full_size = piece + 1 == tiling.pieces ? problem.size[axis] - start_ : tiling.chunk_size;
   first_position = chunk_offset_[kPosition];
   position_step = problem.stride(kPosition, axis);
   staged_ = 0;
@@ -92,7 +92,7 @@ template <class A>
 Lookahead Window<A>::lookahead() const {
   const Strided input = locate(kInput);
   const int bytes = size_of(input.dtype);
-  const Strided next = tiling.chunks == 1 ? input.at(rows, 0) : input.at(0, full_size_);
+  const Strided next = tiling.chunks == 1 ? input.at(rows, 0) : input.at(0, full_size);
   return {static_cast<const char*>(next.data), input.line_stride * bytes,
           input.lane_stride * bytes};
 }
@@ -112,6 +112,14 @@ Strided Window<A>::per_row(int slot, int plane) const {
   const Operand& operand = problem.operand[slot];
   const Strided all{operand.data, operand.dtype, 1, operand.stride[tiling.row_axis]};
   return all.at(tile_offset_[slot] + plane * operand.plane, 0);
+}
+
+template <class A>
+A* Window<A>::load_rows(int slot, int plane, int area) const {
+  const Strided source = per_row(slot, plane);
+  A* const values = row_target<A>(slot, plane, area);
+  if (values != source.data) stage_in(source, 1, rows, values, 0);
+  return values;
 }
 
 template <class A>
@@ -223,12 +231,12 @@ void Window<A>::commit_output(DType dtype) {
 template <class A>
 void Window<A>::fill_past_limits() {
   const Strided output = locate(kOutput);
-  const int64_t size = full_size_, stride = output.lane_stride;
+  const int64_t size = full_size, stride = output.lane_stride;
   visit(AllTypes{}, output.dtype, [&]<class T>(T) {
     const T fill = cast_to<T>(problem.operand[kOutput].fill);
     for (int64_t row = 0; row < rows; ++row) {
       T* const line = static_cast<T*>(output.data) + row * output.line_stride;
-      for (int64_t i = end_of(row); i < size; ++i) line[i * stride] = fill;
+      for (int64_t i = row_ends()(row); i < size; ++i) line[i * stride] = fill;
     }
   });
 }

@@ -15,6 +15,11 @@ namespace mxops {
 struct Matrix {
   void* data;
   int64_t pitch;  // in elements
+
+  template <class T>
+  MX_INLINE T* at(int64_t line, int64_t lane) const {
+    return static_cast<T*>(data) + line * pitch + lane;
+  }
 };
 
 // Input to prefetch.
@@ -22,10 +27,17 @@ struct Lookahead {
   const char* data;
   int64_t line_bytes, element_bytes;
 
-  template <int bytes, int level>
-  MX_INLINE void fetch(int64_t line, int64_t at) const {
-    const char* const address = data + line * line_bytes + at * element_bytes;
-    MX_UNROLL for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(address + i, 0, level);
+  MX_INLINE void next_line() { data += line_bytes; }
+};
+
+// Along: how many of the chunk's positions each row reaches. The loops stop there, unstaged.
+template <class A>
+struct RowEnds {
+  const SameWidthInt<A>* limits;  // null if every row reaches them all
+  int64_t start, size;
+
+  MX_INLINE int64_t operator()(int64_t row) const {
+    return limits ? std::clamp<int64_t>(limits[row] - start, 0, size) : size;
   }
 };
 
@@ -48,17 +60,30 @@ class Window {
   Matrix stash() const { return {buffer(kStashBuffer), pitch}; }
   Lookahead lookahead() const;  // the chunk after this one
 
-  // Along: how many of the chunk's positions `row` reaches. The loops stop there, unstaged.
-  int64_t end_of(int64_t row) const {
-    return limited_ ? std::clamp<int64_t>(limits()[row] - start_, 0, size) : size;
-  }
+  RowEnds<A> row_ends() const { return {limited_ ? limits() : nullptr, start_, size}; }
 
-  // Per-row values travel through row_values(), which has room for `rows` of 8 bytes.
+  // One value for each row of the tile: the tensor itself where vectors can use it, and otherwise
+  // a copy in one of several `area`s.
+  A* load_rows(int slot, int plane, int area = 0) const;
   template <class T>
-  T* row_values() const {
+  T* row_target(int slot, int plane, int area = 0) const {
+    const Strided rows = per_row(slot, plane);
+    const bool in_place = rows.dtype == kDType<T> && rows.lane_stride == 1 && fills_vectors();
+    return static_cast<T*>(in_place ? rows.data : row_scratch<int64_t>() + area * kMaxTileRows);
+  }
+  template <class T>
+  void commit_rows(int slot, int plane, T* values) const {
+    const Strided target = per_row(slot, plane);
+    if (values != target.data) stage_out(target, 1, rows, values, 0);
+  }
+  template <class T>
+  T* row_scratch() const {
     return reinterpret_cast<T*>(buffer(kRowBuffer));
   }
-  Strided per_row(int slot, int plane) const;
+  auto cursor(int64_t row) const {
+    const auto offset = [this, row](int slot) { return row_offset(slot, row); };
+    return RowCursor<decltype(offset)>{problem, offset};
+  }
   int64_t row_offset(int slot, int64_t row) const {
     return tile_offset_[slot] + row * problem.stride(slot, tiling.row_axis);
   }
@@ -66,6 +91,7 @@ class Window {
   // For each row, how many leading positions take part. Valid after limit_rows().
   Int* limits() const { return reinterpret_cast<Int*>(buffer(kLimitBuffer)); }
   void limit_rows();
+
   bool is_occupied(int64_t row) const;
 
   // Scratch for the op's row states: one of three areas of kRowStateBytes.
@@ -76,7 +102,8 @@ class Window {
   const Problem& problem;
   const Tiling& tiling;
   int64_t rows;
-  int64_t size;  // positions in the chunk, less a tail that no row of the tile reaches
+  int64_t full_size;  // positions in the chunk
+  int64_t size;       // the same, less a tail that no row of the tile reaches
   int64_t first_position, position_step;
 
  private:
@@ -88,6 +115,8 @@ class Window {
   A* buffer(int which) const { return reinterpret_cast<A*>(scratch_ + which * kBufferBytes); }
   int64_t lines() const { return tiling.along ? rows : size; }
   int64_t lanes() const { return tiling.along ? size : rows; }
+  bool fills_vectors() const { return tiling.along ? rows % kLanes == 0 : rows >= kLanes; }
+  Strided per_row(int slot, int plane) const;
   Strided locate(int slot) const;
   bool is_addressable(int slot) const;
   void trim_to_limits();
@@ -98,7 +127,7 @@ class Window {
 
   char* const scratch_;
   int64_t tile_offset_[kSlots], chunk_offset_[kElementSlots];
-  int64_t start_, full_size_, pitch;
+  int64_t start_, pitch;
   uint32_t staged_;  // slots whose buffer holds this chunk
   bool limited_, restricted_;
 };

@@ -36,7 +36,7 @@ struct Element {
 };
 
 // Values of Sums::groups_per_fold, by the error that the result may have.
-inline constexpr int kWithin2Eps = 1, kWithin8Eps = 4, kWithin32Eps = 16;
+inline constexpr int kWithin2Eps = 2, kWithin8Eps = 6, kWithin32Eps = 16;
 inline constexpr int kWithin16Bits = 64;
 
 // Defaults. A is the type that the op computes in.
@@ -48,6 +48,9 @@ struct Op {
   // Whether padding a row with the input's fill value changes nothing.
   static constexpr bool kFillIsNeutral = true;
   static constexpr bool kRereads = true;  // whether it passes over a chunk more than once
+
+  // Whether `finish` is quick enough to wait for, rather than overlap with other rows' work.
+  static constexpr bool kHasShortEpilogue = true;
 
   MX_INLINE bool scans() const { return true; }
   template <class Tile>

@@ -8,7 +8,7 @@ namespace mxops {
 
 template <class A, bool kLog>
 struct Softmax : Op<A> {
-  static constexpr bool kHasMap = true;
+  static constexpr bool kHasMap = true, kHasShortEpilogue = !kLog;
   Temperature<A> temperature;
   int groups_per_fold;
 

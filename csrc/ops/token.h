@@ -19,6 +19,7 @@ enum TokenPlane : int {
   kLossPlane,    // cross_entropy: the row's loss, on its way to a sum or mean
   kTokenPlanes
 };
+static_assert(kTokenPlanes <= kMaxPlanes);
 
 template <class V>
 struct Target {
@@ -32,7 +33,7 @@ struct Target {
 // kSecond holds cross_entropy's class weights. kSmooth spreads `smoothing` over them.
 template <class A, bool kSmooth>
 struct TokenOp : Op<A> {
-  static constexpr bool kHasSecond = kSmooth, kFillIsNeutral = !kSmooth;
+  static constexpr bool kHasSecond = kSmooth, kFillIsNeutral = !kSmooth, kHasShortEpilogue = false;
   Temperature<A> temperature;
   TokenKind kind;
   A target_share;  // 1 - label_smoothing

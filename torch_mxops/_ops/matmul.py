@@ -62,7 +62,9 @@ def narrow_gradient(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
     """
     everything, values = (1 << gradient.dim()) - 1, gradient.detach()
     sizes = values.abs().nan_to_num_(0, 0)  # an infinity must spoil only its own row
-    largest = extreme.extreme(sizes, everything, False, False, extreme.ALL, None, sizes.new_zeros(()))
+    largest = extreme.extreme(
+        sizes, everything, False, False, extreme.ALL, None, sizes.new_zeros(())
+    )
     exponent = torch.frexp(largest).exponent
     factor = torch.exp2((exponent - 14).clamp(min=-126).float())
     return (gradient / factor).to(dtype), factor

@@ -13,7 +13,6 @@ from torch_mxops._ops.shapes import (
     axes_of,
     empty_like,
     reduced_shape,
-    
     wide_dtype,
 )
 
