@@ -64,7 +64,9 @@ CALLS = {
     "summed_cross_entropy": lambda x, t: mx.cross_entropy(
         x, index(x), reduction="sum", label_smoothing=0.1
     ),
-    "nd": lambda x, t: mx.nd.softmax(x, axis=1) * mx.nd.prod(t, axis=0) + mx.nd.nansum(x),
+    "nd": lambda x, t: mx.nd.softmax(x, axis=1) * mx.nd.prod(t, axis=0),
+    "nansum": lambda x, t: mx.nd.nansum((x * x).masked_fill(x > 1, torch.nan), (0, 1)),
+    "nanprod": lambda x, t: mx.nd.nanprod(x.masked_fill(x > 1, torch.nan), 1),
 }
 
 

@@ -44,6 +44,13 @@ def check_sums(x, axes, dtype=None, gradients=True):
             check_gradient(y, x, axes, slope, 8)
 
 
+def check_nansum(x, axes):
+    x = x.detach().masked_fill(torch.rand(x.shape) < 0.2, torch.nan).requires_grad_()
+    y = mx.nd.nansum(x, axes, True).squeeze(axes)
+    oracle.assert_relative(y, np.nansum(rows_of(exact(x), axes), -1), 2)
+    check_gradient(y, x, axes, ~np.isnan(exact(x)), 8)
+
+
 def check_extremes(x, axes, ties="all", dtype=None):
     x = x.detach().requires_grad_()
     array = exact(x)
@@ -70,6 +77,7 @@ def check_search(x, dim):
 @pytest.mark.parametrize(("shape", "dim"), REGIMES, ids=name)
 def test_every_regime(shape, dim, dtype):
     check_sums(torch.rand(shape, dtype=dtype) / 4, (dim,))
+    check_nansum(torch.rand(shape, dtype=dtype) / 4, (dim,))
     tied = (torch.randn(shape) * 2).round().to(dtype)
     check_extremes(
         tied, (dim,), random.Random(str((shape, dtype))).choice(["all", "split", "first"])

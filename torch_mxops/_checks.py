@@ -87,7 +87,8 @@ def is_sequence(value: Any) -> bool:
 
 def integers(name: str, value: Any) -> list[int]:
     """One integer, or a sequence of them."""
-    return [integer(name, item) for item in (value if is_sequence(value) else [value])]
+    items = value if type(value) is not int and is_sequence(value) else [value]
+    return [item if type(item) is int else integer(name, item) for item in items]
 
 
 def flag(name: str, value: Any) -> bool:
@@ -146,6 +147,14 @@ def _per_row(name: str, value: Tensor, x: Tensor, axis: int) -> None:
 
 def as_index(value: Tensor) -> Tensor:
     return value if value.dtype in INTEGERS else value.long()
+
+
+def require_all(holds: Tensor, message: str) -> None:
+    """Raises IndexError where that needs no waiting, and trips a device assertion elsewhere."""
+    if not holds.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise IndexError(message)
 
 
 def logit_options(

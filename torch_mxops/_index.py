@@ -21,15 +21,14 @@ def _positions(index: Tensor, size: int, mode: str) -> Tensor:
             if mode == "wrap"
             else whole.nan_to_num(-1).clamp(-1, size)
         )
-    index = index.long()
+    if index.dtype != torch.int64:
+        index = index.long()
     if mode != "raise":
         return index.clamp(0, size - 1) if mode == "clip" else index.remainder(size)
-    outside = ((index < 0) | (index >= size)).any()
-    message = f"index has a value outside [0, {size - 1}], and mode is 'raise'"
-    if not index.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~outside, message)
-    elif not is_transformed() and outside:
-        raise IndexError(message)
+    # Under torch.func the values cannot be read here, and gather makes its own check.
+    if not is_transformed():
+        message = f"index has a value outside [0, {size - 1}], and mode is 'raise'"
+        check.require_all((index >= 0) & (index < size), message)
     return index
 
 
@@ -50,24 +49,24 @@ def pick(
     """
     check.tensor("x", x, None)
     check.tensor("index", index, (*INDICES, *FLOATS), x)
-    dim = check.dim(check.either(dim, axis, LAST, "dim and axis"), x.dim())
+    dim = check.dim(check.either(dim, axis, LAST, "dim and axis"), x.ndim)
     keepdim = check.flag("keepdim", check.either(keepdim, keepdims, NO, "keepdim and keepdims"))
     check.choice("mode", mode, ("clip", "wrap", "raise"))
-    rows = torch.atleast_1d(x)
-    before, after = tuple(rows.shape[:dim]), tuple(rows.shape[dim + 1 :])
-    shape = (*before, 1, *after)
-    if index.dim() != rows.dim() and index.shape == before + after:
+    shape, given = [*x.shape] or [1], [*index.shape]
+    size, shape[dim] = shape[dim], 1
+    if len(given) != len(shape) and given == shape[:dim] + shape[dim + 1 :]:
         index = index.unsqueeze(dim)
-    elif index.shape != shape:
+    elif given != shape:
         raise ValueError(
-            f"index has shape {tuple(index.shape)}; it must be {before + after} or {shape}"
+            f"index has shape {tuple(given)}; it must be {(*shape[:dim], *shape[dim + 1 :])} or "
+            f"{tuple(shape)}"
         )
-    if rows.shape[dim] == 0 and index.numel():
+    if size == 0 and index.numel():
         raise IndexError(
             f"x has shape {tuple(x.shape)}, so there is nothing to pick along dim {dim}"
         )
-    picked = rows.gather(dim, _positions(index, max(rows.shape[dim], 1), mode))
-    return picked if keepdim and x.dim() else picked.squeeze(dim)
+    picked = x.gather(dim, _positions(index, size or 1, mode))
+    return picked if keepdim and x.ndim else picked.squeeze(dim)
 
 
 class _Broadcast(torch.autograd.Function):
@@ -82,12 +81,10 @@ class _Broadcast(torch.autograd.Function):
 
 
 def _broadcast(x: Tensor, shape: list[int], name: str) -> Tensor:
-    sizes = zip(x.shape[::-1], shape[::-1], strict=False)
-    if (
-        len(shape) < x.dim()
-        or any(size < 0 for size in shape)
-        or not all(old == 1 or old == new for old, new in sizes)
-    ):
+    old = [1] * (len(shape) - x.ndim) + [*x.shape]
+    if len(shape) < x.ndim or [
+        new for size, new in zip(old, shape, strict=True) if new < 0 or (size != 1 and size != new)
+    ]:
         raise ValueError(
             f"{name} asks for shape {tuple(shape)} from x of shape {tuple(x.shape)}; only axes of "
             "size 1 can change, and no size can be negative"
@@ -102,7 +99,7 @@ def _broadcast_axes(x: Tensor, axes: list[int], sizes: list[int], names: str) ->
         raise ValueError(
             f"{names} have {len(axes)} and {len(sizes)} entries; they must have as many"
         )
-    shape = list(torch.atleast_1d(x).shape if axes else x.shape)
+    shape = [*x.shape] or [1] * len(axes)
     for axis, size in zip(axes, sizes, strict=True):
         shape[axis] = size
     return _broadcast(x, shape, names)
@@ -140,7 +137,7 @@ def broadcast_like(
         return _broadcast(x, list(other.shape), "other")
     if lhs_axes is None or rhs_axes is None:
         raise ValueError("give both lhs_axes and rhs_axes, or neither")
-    shape = torch.atleast_1d(other).shape
+    shape = [*other.shape] or [1]
     sizes = [
         shape[check.dim(axis, other.dim(), "rhs_axes")]
         for axis in check.integers("rhs_axes", rhs_axes)

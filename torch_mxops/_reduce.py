@@ -12,9 +12,10 @@ from torch_mxops import _sparse
 from torch_mxops._checks import ALL, FLOATS, INTEGERS, NO, NUMBERS, Dims
 from torch_mxops._ops import extreme as extreme_ops
 from torch_mxops._ops import sum as sum_ops
-from torch_mxops._ops.shapes import row_size, wide_dtype
+from torch_mxops._ops.shapes import axes_of, row_size, wide_dtype
 
 _TIES = ("all", "split", "first")
+_NARROW_INTEGERS = {torch.uint8, torch.int8, torch.int16}
 
 
 def reduced_dims(rank: int, dim: Any, exclude: Any = False) -> int:
@@ -63,6 +64,11 @@ def _initial(x: Tensor, value: Any) -> Tensor:
     return x.new_full((), int(value))
 
 
+def _has_long_runs(x: Tensor) -> bool:
+    """Where torch compares narrow integers in lanes of their own width, at the memory limit."""
+    return x.is_cpu and x.ndim > 0 and x.shape[-1] >= 256 and x.stride(-1) == 1
+
+
 def _extreme(is_min: bool, x: Tensor, dtype: Any, initial: Any, ties: Any, *axes: Any) -> Tensor:
     check.tensor("x", x, NUMBERS)
     dims, keepdim = _axes(x, *axes)
@@ -71,6 +77,8 @@ def _extreme(is_min: bool, x: Tensor, dtype: Any, initial: Any, ties: Any, *axes
     elif x.numel() == 0:
         _require_elements(x, dims, "needs `initial`")
     if dtype is None and initial is None and ties == "all":
+        if x.dtype in _NARROW_INTEGERS and dims and _has_long_runs(x):
+            return (x.amin if is_min else x.amax)(axes_of(dims, x.ndim), keepdim)
         return extreme_ops.extreme(x, dims, keepdim, is_min)
     rule = check.choice("ties", ties, _TIES)
     floating = x.is_floating_point()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import torch_mxops as mx
+from torch_mxops._checks import require_all
 from torch_mxops._ops import logits
 from torch_mxops._ops import token as ops
 from torch_mxops._ops.shapes import reduced_shape
@@ -53,15 +54,6 @@ def _shard_summary(a: ops.Arguments, start: int, classes: int) -> Tensor:
     return torch.stack([part.double() for part in (total, entropy, picked, takes_part, spread)])
 
 
-def _check_range(index: Tensor, counts: Tensor, classes: int) -> None:
-    inside = (~counts | ((index >= 0) & (index < classes))).all()
-    message = f"an index is out of range for {classes} classes, and is not ignore_index"
-    if not index.is_cpu:
-        torch._assert_async(inside, message)
-    elif not inside:
-        raise IndexError(message)
-
-
 def _across_shards(a: ops.Arguments, split: Split, classes: int) -> tuple[Tensor, Tensor]:
     """The value and the entropy of each row."""
     summary = _shard_summary(a, split.start_of(a.dim, classes), classes)
@@ -74,7 +66,10 @@ def _across_shards(a: ops.Arguments, split: Split, classes: int) -> tuple[Tensor
         return total, entropy
 
     counts = a.index != a.ignore_index
-    _check_range(a.index, counts, classes)
+    require_all(
+        ~counts | ((a.index >= 0) & (a.index < classes)),
+        f"an index is out of range for {classes} classes, and is not ignore_index",
+    )
     value = torch.where(takes_part.sum(0) > 0, picked.sum(0) - total, -torch.inf)
     if a.kind == ops.CROSS_ENTROPY:
         value = -(1 - a.smoothing) * _target_weights(a) * torch.where(counts, value, 0)

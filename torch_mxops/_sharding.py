@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torch_mxops._ops import extreme as extreme_ops
+from torch_mxops._ops import product as product_ops
 from torch_mxops._ops import softmax as softmax_ops
 from torch_mxops._ops import sum as sum_ops
 from torch_mxops._ops.shapes import axes_of, reduced_shape, row_size
@@ -130,6 +131,10 @@ def arg_extreme(*args: Any) -> Tensor:
     return _reduce_whole_rows(extreme_ops.arg_extreme, *args)
 
 
+def product(*args: Any) -> Tensor:
+    return _reduce_whole_rows(product_ops.product, *args)
+
+
 def sum(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: Any) -> Tensor:
     axes = range(x.ndim)
     split = Split([(x, axes)], axes)
@@ -142,7 +147,9 @@ def sum(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: Any) -> Tensor:
     count = row_size(local, dims)
     result = sum_ops.sum(local, dims, keepdim, kind if count else sum_ops.SUM, wide)
     if kind == sum_ops.MEAN:
-        result, kind = result * result.new_full((), count).div(row_size(x, dims)), sum_ops.SUM
+        result = result * result.new_full((), count).div(row_size(x, dims))
+    if kind in (sum_ops.MEAN, sum_ops.NANSUM):
+        kind = sum_ops.SUM
     for axis in crossing:
         result = sum_ops.sum(split.stack_shards(result, axis), 1, False, kind)
     return split.whole(

@@ -11,7 +11,9 @@ from torch import Tensor
 import torch_mxops as mx
 from torch_mxops import _checks as check
 from torch_mxops._checks import FLOATS, NUMBERS, Dims
-from torch_mxops._ops.shapes import as_rows, reduced_shape, row_size, wide_dtype
+from torch_mxops._ops import sum as sum_ops
+from torch_mxops._ops.product import product
+from torch_mxops._ops.shapes import as_rows, reduced_shape, row_size
 from torch_mxops._reduce import reduced_dims
 
 __all__ = [
@@ -151,35 +153,38 @@ def mean(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool 
     return total.div(count or 1, rounding_mode="trunc").to(data.dtype)
 
 
-@_operator
-def prod(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+def _reduced(data: Tensor, axis: Dims, keepdims: bool, exclude: bool) -> tuple[int, bool]:
     check.tensor("data", data, NUMBERS)
-    dims = reduced_dims(data.ndim, *_axes(axis, exclude))
-    factors = as_rows(data, dims).to(torch.int64 if _is_integer(data) else wide_dtype(data))
-    return (
-        factors.prod(-1)
-        .to(data.dtype)
-        .view(reduced_shape(data, dims, check.flag("keepdims", keepdims)))
-    )
+    return reduced_dims(data.ndim, *_axes(axis, exclude)), check.flag("keepdims", keepdims)
 
 
-def _replace_nan(data: Tensor, value: int) -> Tensor:
-    check.tensor("data", data, NUMBERS)
-    return data.masked_fill(data.isnan(), value)
+def _product(skips_nan: bool, data: Tensor, *axes: Any) -> Tensor:
+    dims, keepdims = _reduced(data, *axes)
+    if _is_integer(data):
+        return as_rows(data, dims).prod(-1).to(data.dtype).view(reduced_shape(data, dims, keepdims))
+    return product(data, dims, keepdims, skips_nan, check.autocast_dtype(data))
 
 
 @_operator
-def nansum(
-    data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False
-) -> Tensor:
-    return sum(_replace_nan(data, 0), axis, keepdims, exclude)
+def prod(data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    return _product(False, data, axis, keepdims, exclude)
 
 
 @_operator
 def nanprod(
     data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False
 ) -> Tensor:
-    return prod(_replace_nan(data, 1), axis, keepdims, exclude)
+    return _product(True, data, axis, keepdims, exclude)
+
+
+@_operator
+def nansum(
+    data: Tensor, axis: Dims = None, keepdims: bool = False, exclude: bool = False
+) -> Tensor:
+    if _is_integer(data):
+        return sum(data, axis, keepdims, exclude)
+    axes = _reduced(data, axis, keepdims, exclude)
+    return sum_ops.sum(data, *axes, sum_ops.NANSUM, check.autocast_dtype(data))
 
 
 @_operator

@@ -1,5 +1,6 @@
 #include "binding/call.h"
 #include "ops/extreme.h"
+#include "ops/product.h"
 #include "ops/sum.h"
 
 namespace mxops {
@@ -77,6 +78,7 @@ Tensor sum(const Tensor& x, int64_t dims, bool keepdim, int64_t kind_number,
     if (kind == SumKind::kNorm2)
       return call.run(Sum<A, SumKind::kNorm2>::of(coarse ? folds : 2 * folds));
     if (kind == SumKind::kNorm1) return call.run(Sum<A, SumKind::kNorm1>::of(folds));
+    if (kind == SumKind::kNanSum) return call.run(Sum<A, SumKind::kNanSum>::of(folds));
     call.run(Sum<A, SumKind::kSum>::of(folds, kind == SumKind::kMean ? call.row_size : 1));
   });
   return result;
@@ -92,6 +94,24 @@ Tensor norm_backward(const Tensor& gradient, const Tensor& x, int64_t dims, int6
   return result;
 }
 
+Tensor product(const Tensor& x, int64_t dims, bool keepdim, bool skips_nan,
+               std::optional<ScalarType> dtype) {
+  Call call(TensorView(x), dims, 1);
+  require_floating(call.input.dtype);
+  Tensor result = call.new_rows(kRowResult, dtype.value_or(call.input.type), keepdim);
+  call.run(Product<false>{{}, skips_nan});
+  return result;
+}
+
+Tensor product_backward(const Tensor& gradient, const Tensor& x, int64_t dims, bool skips_nan) {
+  Call call(TensorView(x), dims, 1);
+  require_floating(call.input.dtype);
+  call.bind_rows(kRowValue, TensorView(gradient));
+  Tensor result = call.new_output(call.input.type);
+  call.run(Product<true>{{}, skips_nan});
+  return result;
+}
+
 }  // namespace
 
 MX_REGISTER_KERNELS(library) {
@@ -100,6 +120,8 @@ MX_REGISTER_KERNELS(library) {
   library.impl("extreme_backward", TORCH_BOX(&extreme_backward));
   library.impl("sum", TORCH_BOX(&sum));
   library.impl("norm_backward", TORCH_BOX(&norm_backward));
+  library.impl("product", TORCH_BOX(&product));
+  library.impl("product_backward", TORCH_BOX(&product_backward));
 }
 
 }  // namespace mxops

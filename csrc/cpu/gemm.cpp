@@ -7,6 +7,7 @@
 
 #include "core/gemm.h"
 
+#include "core/problem.h"
 #include "cpu/gemm_kernels.h"
 #include "cpu/runtime.h"
 #include "cpu/staging.h"
@@ -45,7 +46,7 @@ struct Block {
   Scratch& scratch;
 };
 
-int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
 // Lays B out as panels of kKernelColumns, each `depth` lines long.
 void pack_b(const Strided& b, int64_t depth, int64_t n, float* panels) {
@@ -87,7 +88,7 @@ __attribute__((noinline)) void multiply_panel(const float* a, const float* panel
 
 void multiply_packed(const Block& block) {
   float *const a = block.scratch.a, *const b = block.scratch.b;
-  const int64_t step = (block.k - 1) / ((block.k - 1) / kPackDepth + 1) + 1;
+  const int64_t step = ceil_div(block.k, ceil_div<int64_t>(block.k, kPackDepth));
   for (int64_t k = 0; k < block.k; k += step) {
     const int64_t depth = std::min(step, block.k - k);
     pack_b(block.b.at(k, 0), depth, block.n, b);
@@ -201,8 +202,8 @@ struct Grid {
 };
 
 Grid choose_grid(const Gemm& gemm, Path path, int threads) {
-  int64_t down = (gemm.m - 1) / kBlockRows + 1;
-  int64_t over = (gemm.n - 1) / (path == Path::kPacked ? kBlockColumns : kFewRowColumns) + 1;
+  int64_t down = ceil_div<int64_t>(gemm.m, kBlockRows);
+  int64_t over = ceil_div<int64_t>(gemm.n, path == Path::kPacked ? kBlockColumns : kFewRowColumns);
   // Cut the longer side until the threads get nearly equal shares.
   for (int64_t tasks;
        tasks = gemm.batch * down * over, round_up(tasks, threads) * 16 > tasks * 17;) {
@@ -210,10 +211,10 @@ Grid choose_grid(const Gemm& gemm, Path path, int threads) {
     if (cuts_rows ? gemm.m / down < 2 * kKernelRows : gemm.n / over < 2 * kKernelColumns) break;
     ++(cuts_rows ? down : over);
   }
-  const int64_t rows = round_up((gemm.m - 1) / down + 1, kKernelRows);
-  const int64_t columns = round_up((gemm.n - 1) / over + 1,
+  const int64_t rows = round_up(ceil_div(gemm.m, down), kKernelRows);
+  const int64_t columns = round_up(ceil_div(gemm.n, over),
                                    path == Path::kStreamRows ? 4 * kFloatLanes : kKernelColumns);
-  return {rows, columns, (gemm.m - 1) / rows + 1, (gemm.n - 1) / columns + 1};
+  return {rows, columns, ceil_div(gemm.m, rows), ceil_div(gemm.n, columns)};
 }
 
 }  // namespace

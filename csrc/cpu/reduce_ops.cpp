@@ -1,5 +1,4 @@
 #include "cpu/engine.h"
 
 MX_REDUCE_OPS(float)
-MX_REDUCE_OPS(double)
 MX_INTEGER_OPS

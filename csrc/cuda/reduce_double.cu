@@ -1,3 +1,4 @@
 #include "cuda/engine.h"
 
 MX_REDUCE_OPS(double)
+MX_PRODUCT_OPS

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/extreme.h"
+#include "ops/product.h"
 #include "ops/softmax.h"
 #include "ops/sum.h"
 #include "ops/token.h"
@@ -27,13 +28,18 @@
   MX_INSTANTIATE(Extreme<A, false>) \
   MX_INSTANTIATE(Extreme<A, true>)
 
-#define MX_REDUCE_OPS(A)                         \
-  MX_EXTREME_OPS(A)                              \
-  MX_INSTANTIATE(ExtremeGrad<A>)                 \
-  MX_INSTANTIATE(Sum<A, mxops::SumKind::kSum>)   \
-  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm1>) \
-  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm2>) \
+#define MX_REDUCE_OPS(A)                          \
+  MX_EXTREME_OPS(A)                               \
+  MX_INSTANTIATE(ExtremeGrad<A>)                  \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kSum>)    \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm1>)  \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNorm2>)  \
+  MX_INSTANTIATE(Sum<A, mxops::SumKind::kNanSum>) \
   MX_INSTANTIATE(NormGrad<A>)
+
+#define MX_PRODUCT_OPS           \
+  MX_INSTANTIATE(Product<false>) \
+  MX_INSTANTIATE(Product<true>)
 
 #define MX_INTEGER_OPS    \
   MX_EXTREME_OPS(int32_t) \

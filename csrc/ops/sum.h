@@ -1,4 +1,4 @@
-// sum, mean and the two norms, and the norms' gradients.
+// sum, mean, nansum and the two norms, and the norms' gradients.
 #pragma once
 
 #include "ops/ranged_sum.h"
@@ -6,7 +6,7 @@
 namespace mxops {
 
 // Mirrored in torch_mxops/_ops/sum.py.
-enum class SumKind : int { kSum, kMean, kNorm1, kNorm2 };
+enum class SumKind : int { kSum, kMean, kNorm1, kNorm2, kNanSum };
 
 // The state of a sum of elements, of their magnitudes, or of their squares.
 template <class A, SumKind kind>
@@ -28,6 +28,7 @@ struct PowerSum : Op<A> {
           Sums<V>{groups_per_fold}, uses<extra | kUseInput>,
           [scale_of](auto& row, auto& element) MX_LAMBDA {
             const V x = element.input * scale_of(row);
+            if (kind == SumKind::kNanSum) return Several<V, 1>{is_nan(x) ? V{} : x};
             return Several<V, 1>{power == 2 ? x * x : kind == SumKind::kNorm1 ? magnitude(x) : x};
           },
           [](auto& row, auto total) { row.ranged.sum = total(0); });

@@ -1,4 +1,4 @@
-"""sum, mean and norm."""
+"""sum, mean, nansum and norm."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ from torch_mxops._ops.shapes import (
     wide_dtype,
 )
 
-SUM, MEAN, NORM1, NORM2 = range(4)
+SUM, MEAN, NORM1, NORM2, NANSUM = range(5)
 
 
 def safe_unit(largest: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def _composite(x: Tensor, dims: int, keepdim: bool, kind: int, dtype: torch.dtyp
     dtype = dtype or x.dtype
     if not dtype.is_floating_point:
         return as_rows(x, dims).sum(-1).to(dtype).view(reduced_shape(x, dims, keepdim))
-    rows, unit = _scaled_rows(x, dims)
+    rows, unit = _scaled_rows(x.masked_fill(x.isnan(), 0) if kind == NANSUM else x, dims)
     if kind == NORM2:
         total = safe_root(rows.square().sum(-1))
     else:
@@ -80,7 +80,7 @@ def _save(
     kind: int,
     dtype: torch.dtype | None = None,
 ) -> None:
-    if kind in (NORM1, NORM2):
+    if kind not in (SUM, MEAN):
         ctx.save_for_backward(x)
     ctx.settings = x.shape, dims, keepdim, kind, dtype and x.dtype
 
@@ -100,6 +100,8 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     if not keepdim and dims & (dims + 1):
         for axis in axes_of(dims, len(shape)):
             gradient = gradient.unsqueeze(axis)
+    if kind == NANSUM:
+        gradient = torch.where(ctx.saved_tensors[0].isnan(), 0, gradient)
     return gradient.expand(shape), *NO_MORE
 
 
