@@ -64,6 +64,8 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
 class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_dense_float(input) or not _is_dense_float(self.weight):
+        # Wider products are torch's own in any case.
+        is_wide = input.itemsize > 2 and not torch._C._is_any_autocast_enabled()
+        if is_wide or not _is_dense_float(input) or not _is_dense_float(self.weight):
             return super().forward(input)
         return mx.linear(input, self.weight, self.bias)

@@ -99,7 +99,7 @@ Tensor product(const Tensor& x, int64_t dims, bool keepdim, bool skips_nan,
   Call call(TensorView(x), dims, 1);
   require_floating(call.input.dtype);
   Tensor result = call.new_rows(kRowResult, dtype.value_or(call.input.type), keepdim);
-  call.run(Product<false>{{}, skips_nan});
+  call.run(Product<false>::of(skips_nan));
   return result;
 }
 
@@ -108,7 +108,7 @@ Tensor product_backward(const Tensor& gradient, const Tensor& x, int64_t dims, b
   require_floating(call.input.dtype);
   call.bind_rows(kRowValue, TensorView(gradient));
   Tensor result = call.new_output(call.input.type);
-  call.run(Product<true>{{}, skips_nan});
+  call.run(Product<true>::of(skips_nan));
   return result;
 }
 

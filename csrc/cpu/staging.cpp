@@ -43,8 +43,8 @@ void copy_run(T* __restrict stored, A* __restrict staged, int64_t count) {
   for (int64_t i = 0; i < count; ++i) copy_one<kIn>(stored[i], staged[i]);
 }
 
-template <bool kIn, class T, class A>
-void copy_spaced(T* __restrict stored, int64_t stride, A* __restrict staged, int64_t count) {
+template <bool kIn, class T, class Stride, class A>
+void copy_spaced(T* __restrict stored, Stride stride, A* __restrict staged, int64_t count) {
   int64_t i = 0;
   if constexpr (kIs16BitFloat<T>) {
     constexpr int batch = 64;
@@ -71,6 +71,8 @@ void copy_lines(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, 
       } else if (kIn && tensor.lane_stride == 0) {
         const Vec<A> value = splat<Vec<A>>(cast_to<A>(*stored));
         for (int64_t i = 0; i < lanes; i += kWidth<A>) store(buffer + i, value);
+      } else if (kIn && tensor.lane_stride == 2) {  // a constant stride vectorises
+        copy_spaced<kIn>(stored, std::integral_constant<int, 2>{}, buffer, lanes);
       } else {
         copy_spaced<kIn>(stored, tensor.lane_stride, buffer, lanes);
       }

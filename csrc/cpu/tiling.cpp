@@ -16,7 +16,7 @@ constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetch
 constexpr int64_t kTinyTile = 96;            // elements
 constexpr int64_t kCacheWays = 8;            // lines a power of two apart that L1 holds at once
 constexpr int64_t kMaxParts = 32;
-constexpr int64_t kMinParallelElements = 16384;
+constexpr int64_t kMinParallelWork = 1 << 17;
 
 int longest_axis(const Problem& problem, int begin, int end) {
   return std::max_element(problem.size + begin, problem.size + end) - problem.size;
@@ -60,12 +60,22 @@ void size_along(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   tiling.tile_rows = std::max(together, budget / op.scalar_bytes / tiling.chunk_size);
 }
 
+// Whether one vector of rows can be walked to its end, in place, before the next one starts.
+bool is_column_cached(const Problem& problem, const OpTraits& op, const Tiling& tiling) {
+  const int64_t size = problem.size[tiling.axis];
+  const int64_t pitch =
+      problem.stride(kInput, tiling.axis) * size_of(problem.operand[kInput].dtype);
+  if (size <= kCacheWays) return true;
+  // Lines this far apart compete for two cache sets, and many operands for the prefetcher.
+  return op.has_short_epilogue && pitch % 2048 != 0 && (!op.rereads || size <= 12);
+}
+
 void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, Tiling& tiling) {
   const int64_t size = std::max<int64_t>(1, problem.size[tiling.axis]);
   const int64_t rows = ceil_div<int64_t>(problem.size[tiling.row_axis], op.width) * op.width;
   const int64_t capacity = kTileBytes / op.scalar_bytes;
   const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
-  if (size < kShortRow && (staged || size <= kCacheWays)) {
+  if (size < kShortRow && (staged || is_column_cached(problem, op, tiling))) {
     tiling.chunk_size = size;
     tiling.in_registers = op.has_short_epilogue && problem.row_size == problem.size[tiling.axis];
     // Row states in memory outweigh the data, and both should stay in L1.
@@ -100,6 +110,13 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
   tiling.tiles = tiling.row_blocks * others;
 }
 
+// In units of one float that is read once and in place.
+double estimate_work(const Problem& problem, const OpTraits& op, const Tiling& tiling) {
+  const bool in_place = problem.stride(kInput, tiling.along ? tiling.axis : tiling.row_axis) == 1;
+  const double per_element = (op.rereads ? 8 : in_place ? 1 : 4) * op.scalar_bytes / 4;
+  return problem.row_count * (problem.row_size * per_element + 16);
+}
+
 }  // namespace
 
 Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
@@ -121,8 +138,7 @@ Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
   const int64_t chunks_per_part = ceil_div<int64_t>(tiling.along ? 4096 : 32, tiling.chunk_size);
   tiling.parts = std::clamp<int64_t>(tiling.chunks / chunks_per_part, 1, kMaxParts);
 
-  tiling.worth_threads =
-      problem.row_count * std::max<int64_t>(problem.row_size, 1) >= kMinParallelElements;
+  tiling.worth_threads = estimate_work(problem, op, tiling) >= kMinParallelWork;
   const int threads = tiling.worth_threads ? thread_count() : 1;
   balance_rows(problem, op, threads, tiling);
   tiling.shares_parts =

@@ -19,7 +19,8 @@ struct Factor {
   // The mantissa's size is from 2^-51 (for a subnormal x) up to 4, unless x is not finite.
   static MX_INLINE Factor of(V x) {
     const V floor = bits_as<V>(bits_as<I>(x) & (2 * kBias + 1) << kShift);
-    const I power = bits_as<I>(-larger(-floor, splat<V>(-kTwoTo<double, kBias - 1>)));
+    const V most = splat<V>(kTwoTo<double, kBias - 1>);
+    const I power = bits_as<I>(floor < most ? floor : most);
     const V mantissa = x * bits_as<V>((2 * kBias << kShift) - power);
     return {mantissa, ((power >> kShift) & (2 * kBias + 1)) - kBias, I{}};
   }
@@ -72,19 +73,16 @@ struct Products {
 template <bool kGradient>
 struct Product : Op<double> {
   static constexpr bool kHasMap = kGradient, kRereads = kGradient, kHasShortEpilogue = false;
-  bool skips_nan;
+  double nan_factor;  // 1 for nanprod, NaN for prod
+
+  static Product of(bool skips_nan) { return {{}, skips_nan ? 1 : kNaN<double>}; }
 
   template <class V>
   using Row = Factor<V>;
 
   template <class V>
-  MX_INLINE auto is_skipped(V x) const {
-    return is_nan(x) & (IntOf<V>{} + skips_nan != 0);
-  }
-
-  template <class V>
   MX_INLINE Factor<V> factor_of(V x) const {
-    x = is_skipped(x) ? splat<V>(1) : x;
+    x = is_nan(x) ? splat<V>(nan_factor) : x;
     return kGradient ? Factor<V>::counting(x) : Factor<V>::of(x);
   }
 
@@ -117,7 +115,8 @@ struct Product : Op<double> {
   MX_INLINE void map(Tile& tile) const {
     using V = typename Tile::V;
     tile.map(uses<kUseInput>, [*this](auto& row, auto& element) MX_LAMBDA {
-      return is_skipped(element.input) ? V{} : (row / factor_of(element.input)).value();
+      return is_nan(element.input) ? splat<V>(nan_factor - 1)
+                                   : (row / factor_of(element.input)).value();
     });
   }
 };
