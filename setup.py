@@ -46,7 +46,8 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefe
 CPU_FLAGS: dict[str, list[str]] = {"default": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     CPU_FLAGS |= {"avx2": AVX2, "avx512": AVX512}
-CUDA_ARCHITECTURES = "8.0;9.0;10.0;12.0+PTX"  # 8.0 also runs on 8.6 and 8.9
+# 8.0 also runs on 8.6 and 8.9, and the PTX on any later GPU that is not listed.
+CUDA_ARCHITECTURES = "8.0;9.0+PTX;10.0;12.0"
 
 
 def files(*patterns: str) -> list[str]:
@@ -141,22 +142,23 @@ def cuda_extensions() -> list[Extension]:
     # Last in the search, so that the wheels' own CUDA headers never shadow the toolkit's.
     late_includes = [f"-idirafter{folder}" for folder in includes]
     bindings = [name for name in files("binding/*.cpp") if not name.endswith("csr.cpp")]
-    return [
-        cpp_extension.CUDAExtension(
-            "torch_mxops._cuda",
-            files("cuda/*.cu", "cuda/*.cpp") + bindings,
-            include_dirs=[str(ROOT / "csrc")],
-            library_dirs=libraries,
-            depends=files("*/*.h"),
-            define_macros=[("USE_CUDA", None)],
-            extra_compile_args={
-                "cxx": COMMON_FLAGS + HOST_FLAGS + late_includes,
-                "nvcc": [*COMMON_FLAGS, "--fmad=false", "-Xcompiler=-fvisibility=hidden"],
-            },
-            extra_link_args=[f"-l:libcublas.so.{major}"],
-            py_limited_api=True,
-        )
-    ]
+    extension = cpp_extension.CUDAExtension(
+        "torch_mxops._cuda",
+        files("cuda/*.cu", "cuda/*.cpp") + bindings,
+        include_dirs=[str(ROOT / "csrc")],
+        library_dirs=libraries,
+        depends=files("*/*.h"),
+        define_macros=[("USE_CUDA", None)],
+        extra_compile_args={
+            "cxx": COMMON_FLAGS + HOST_FLAGS + late_includes,
+            "nvcc": [*COMMON_FLAGS, "--fmad=false", "-Xcompiler=-fvisibility=hidden"],
+        },
+        # By full name, since a toolkit made of pip wheels has no unversioned links.
+        extra_link_args=[f"-l:lib{name}.so.{major}" for name in ("cublas", "cudart")],
+        py_limited_api=True,
+    )
+    extension.libraries.remove("cudart")
+    return [extension]
 
 
 class Build(cpp_extension.BuildExtension):

@@ -82,11 +82,11 @@ def compare_contenders(arguments: argparse.Namespace, machine: str) -> None:
             rounds = 3 if arguments.quick else 7
             results.append(timing.measure(case, mode, rounds, arguments.compiles))
             print(report.row(results[-1]), flush=True)
+        if arguments.json:  # after each case, so that a run cut short keeps its results
+            rows = [dataclasses.asdict(result) for result in results]
+            arguments.json.write_text(json.dumps({"machine": machine, "results": rows}))
 
     print(f"\n{report.summary(results)}")
-    if arguments.json:
-        rows = [dataclasses.asdict(result) for result in results]
-        arguments.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
     if arguments.chart:
         report.draw_chart(results, arguments.chart, machine)
 

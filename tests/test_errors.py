@@ -78,7 +78,9 @@ def test_bad_arguments(error, message, call):
 
 
 def test_an_allocation_that_cannot_be_met(device):
-    with pytest.raises(torch.OutOfMemoryError):
+    # Batch-size finders recognise the error by these words.
+    words = "CUDA out of memory." if device == "cuda" else "DefaultCPUAllocator: can't allocate"
+    with pytest.raises(torch.OutOfMemoryError, match=words):
         mx.softmax(torch.ones(1, device=device).expand(2**25, 2**25))
     assert mx.sum(X) == 6
 

@@ -55,8 +55,11 @@ _serves_gpu: dict[int, bool] = {}
 
 
 def _check_gpu(index: int) -> bool:
-    if CUDA_ABSENCE is None and torch.ops.torch_mxops.cuda_kernels_run_on(index):
-        return True
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():  # or a tracer would record the question
+        if CUDA_ABSENCE is None and torch.ops.torch_mxops.cuda_kernels_run_on(index):
+            return True
     reason = CUDA_ABSENCE or "they were built for other GPU architectures"
     warnings.warn(
         f"torch_mxops has no kernels for cuda:{index}: {reason}. It will use slower plain-torch "

@@ -13,7 +13,7 @@ inline constexpr int64_t kLongestNarrowRow = (int64_t{1} << 31) - (1 << 20);
 class Call {
  public:
   // `dims` is the bit set of reduced axes.
-  Call(const TensorView& x, uint64_t dims, double fill = 0) : input(x), scope_(x) {
+  Call(const TensorView& x, uint64_t dims, double fill = 0) : input(x), scope_(x.device) {
     MX_REQUIRE(x.rank() >= 64 || dims >> std::max(x.rank(), 1) == 0, "a dim is out of range");
     layout_.rank = x.rank();
     layout_.reduced = dims;

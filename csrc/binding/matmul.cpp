@@ -18,7 +18,11 @@ Tensor addressable(const Tensor& matrices) {
   const int64_t down = matrices.stride(-2), over = matrices.stride(-1);
   const bool by_rows = (columns == 1 || over == 1) && (rows == 1 || down >= columns);
   const bool by_columns = (rows == 1 || down == 1) && (columns == 1 || over >= rows);
-  return by_rows || by_columns ? matrices : torch::stable::contiguous(matrices);
+  if (by_rows || by_columns) return matrices;
+  const TensorView view(matrices);
+  Tensor dense = allocate(view.device, view.type, view.size);
+  torch::stable::copy_(dense, matrices);
+  return dense;
 }
 
 // Two matrices, or two batches of them. The flags swap the last two axes.
@@ -29,7 +33,7 @@ Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_a, bool tr
              "the operands must both have 2 or 3 dims");
   const Tensor a_tensor = addressable(left), b_tensor = addressable(right);
   const TensorView a(a_tensor), b(b_tensor);
-  const DeviceScope scope(a);
+  const DeviceScope scope(a.device);
   const ScalarType type = dtype.value_or(a.type);
   MX_REQUIRE(a.device == b.device, "the tensors must be on one device");
   MX_REQUIRE(sums_in_float(a.dtype) && sums_in_float(b.dtype) && sums_in_float(dtype_of(type)),

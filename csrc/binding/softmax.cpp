@@ -1,5 +1,6 @@
 #include "binding/logits.h"
 #include "ops/softmax.h"
+#include "ops/softmax_grad.h"
 
 namespace mxops {
 namespace {

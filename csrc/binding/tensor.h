@@ -13,6 +13,7 @@
 // These files are compiled into each back end's library.
 #ifdef USE_CUDA
 #define MX_REGISTER_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_mxops, CUDA, library)
+#include "cuda/runtime.h"
 #else
 #define MX_REGISTER_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_mxops, CPU, library)
 #include "cpu/runtime.h"
@@ -92,15 +93,35 @@ struct TensorView {
   Device device;
 };
 
-// Makes the tensor's device current for as long as it lives.
-struct DeviceScope {
+// Makes a device current for as long as it lives.
+class DeviceScope {
+ public:
 #ifdef USE_CUDA
-  explicit DeviceScope(const TensorView& view) : guard(view.device.index) {}
-  torch::stable::accelerator::DeviceGuard guard;
+  explicit DeviceScope(Device device) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(device.index, &guard_));
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() { aoti_torch_delete_cuda_guard(guard_); }
+
+ private:
+  CUDAGuardHandle guard_;
 #else
-  explicit DeviceScope(const TensorView&) {}
+  explicit DeviceScope(Device) {}
 #endif
 };
+
+// The C interface drops the exception; torch_mxops/_ops/operator.py restores its type. The endings
+// are torch's own, which batch-size finders look for.
+[[noreturn]] inline void throw_failed_allocation(size_t bytes) {
+#ifdef USE_CUDA
+  check_cuda(cudaGetLastError());  // an earlier kernel's failure also surfaces in the allocator
+  const char* const cause = "CUDA out of memory.";
+#else
+  const char* const cause = "DefaultCPUAllocator: can't allocate memory";
+#endif
+  throw std::runtime_error("torch_mxops: failed to allocate " + std::to_string(bytes) +
+                           " bytes: " + cause);
+}
 
 inline Tensor allocate(Device device, ScalarType type, Shape size, const int64_t* stride) {
   size_t bytes = size_of(dtype_of(type));
@@ -109,9 +130,7 @@ inline Tensor allocate(Device device, ScalarType type, Shape size, const int64_t
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   if (aoti_torch_empty_strided(size.size(), size.data(), stride, code, device.type, device.index,
                                &handle) != 0) {
-    // The C interface drops the exception's type; torch_mxops/_ops/operator.py restores it.
-    throw std::runtime_error("torch_mxops: out of memory allocating " + std::to_string(bytes) +
-                             " bytes");
+    throw_failed_allocation(bytes);
   }
   Tensor result(handle);
 #ifndef USE_CUDA

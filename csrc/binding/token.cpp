@@ -1,6 +1,7 @@
 #include "binding/logits.h"
-#include "ops/token.h"
 #include "ops/sum.h"
+#include "ops/token.h"
+#include "ops/token_grad.h"
 
 namespace mxops {
 namespace {

@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/runtime.h"
+
 namespace mxops {
 namespace {
 
@@ -18,18 +20,23 @@ void check_cublas(cublasStatus_t status) {
                            cublasGetStatusString(status));
 }
 
-// Borrows torch's handle, which is already on the current stream, and restores its modes.
+// Borrows torch's handle, which is already on the current stream, and restores its state.
 class Handle {
  public:
   Handle() {
     TORCH_ERROR_CODE_CHECK(torch_get_current_cuda_blas_handle(reinterpret_cast<void**>(&handle)));
     check_cublas(cublasGetMathMode(handle, &math_));
     check_cublas(cublasGetPointerMode(handle, &pointers_));
+    check_cublas(cublasGetStream(handle, &stream_));
+    // Newer torch releases lend the handle with no workspace. cuBLAS would then allocate its own,
+    // outside torch's pool and from within a captured graph.
+    check_cublas(cublasSetWorkspace(handle, workspace_.get(), kBlasWorkspaceBytes));
     // Otherwise cuBLAS may add split-K partial sums in the output's 16 bits.
     check_cublas(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
     check_cublas(cublasSetPointerMode(handle, CUBLAS_POINTER_MODE_HOST));
   }
   ~Handle() {
+    cublasSetStream(handle, stream_);  // which drops the workspace
     cublasSetMathMode(handle, math_);
     cublasSetPointerMode(handle, pointers_);
   }
@@ -37,6 +44,8 @@ class Handle {
   cublasHandle_t handle;
 
  private:
+  const std::shared_ptr<void> workspace_ = device_scratch(kBlasWorkspaceBytes);
+  cudaStream_t stream_;
   cublasMath_t math_;
   cublasPointerMode_t pointers_;
 };

@@ -5,6 +5,8 @@
 #include <cooperative_groups.h>
 #include <cuda_runtime.h>
 
+#include <map>
+
 #include "cuda/runtime.h"
 #include "math/lanes.h"
 
@@ -62,9 +64,8 @@ struct LaunchConfig {
   }
 };
 
-// The most blocks that can form a cluster, or 1 if this GPU or this build has none.
 template <class Body>
-int largest_cluster(int threads, size_t shared_bytes) {
+int query_largest_cluster(int threads, size_t shared_bytes) {
   cudaFuncAttributes compiled;
   check_cuda(cudaFuncGetAttributes(&compiled, kernel<Body>));
   if (compiled.ptxVersion < 90) return 1;
@@ -72,6 +73,16 @@ int largest_cluster(int threads, size_t shared_bytes) {
   const LaunchConfig probe(16, threads, 1, shared_bytes);
   int blocks = 1;
   check_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel<Body>, &probe.config));
+  return blocks;
+}
+
+// The most blocks that can form a cluster, or 1 if this GPU or this build has none. Each kernel
+// always asks with the same arguments.
+template <class Body>
+int largest_cluster(int threads, size_t shared_bytes) {
+  thread_local std::map<int, int> by_device;
+  int& blocks = by_device[current_device()];
+  if (blocks == 0) blocks = query_largest_cluster<Body>(threads, shared_bytes);
   return blocks;
 }
 

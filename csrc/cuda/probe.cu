@@ -1,15 +1,25 @@
-#include <cuda_runtime.h>
+#include "cuda/runtime.h"
 
 namespace mxops {
 
 __global__ void probe() {}
 
-// Whether this library was compiled for the current GPU.
+// Whether this library was compiled for the current GPU. The answer is kept, so a passing failure
+// must raise instead.
 bool has_kernel_image() {
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, probe) == cudaSuccess) return true;
-  cudaGetLastError();
-  return false;
+  switch (const cudaError_t status = cudaFuncGetAttributes(&attributes, probe)) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      cudaGetLastError();
+      return false;
+    default:
+      check_cuda(status);
+      return true;
+  }
 }
 
 }  // namespace mxops

@@ -4,11 +4,15 @@
 
 namespace mxops {
 
-using torch::stable::accelerator::getCurrentDeviceIndex;
+int current_device() {
+  int device;
+  check_cuda(cudaGetDevice(&device));
+  return device;
+}
 
 cudaStream_t current_stream() {
   void* stream;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(getCurrentDeviceIndex(), &stream));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(current_device(), &stream));
   return static_cast<cudaStream_t>(stream);
 }
 
@@ -20,8 +24,8 @@ void check_cuda(cudaError_t status) {
 
 std::shared_ptr<void> device_scratch(size_t bytes) {
   const int64_t size[] = {int64_t(bytes)}, stride[] = {1};
-  const Tensor scratch = allocate({aoti_torch_device_type_cuda(), getCurrentDeviceIndex()},
-                                  ScalarType::Byte, size, stride);
+  const Tensor scratch =
+      allocate({aoti_torch_device_type_cuda(), current_device()}, ScalarType::Byte, size, stride);
   return {scratch.mutable_data_ptr(), [scratch](void*) {}};
 }
 
@@ -30,7 +34,7 @@ bool has_kernel_image();  // in probe.cu
 namespace {
 
 bool cuda_kernels_run_on(int64_t device) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
+  const DeviceScope scope(Device{aoti_torch_device_type_cuda(), int32_t(device)});
   return has_kernel_image();
 }
 

@@ -7,6 +7,9 @@
 
 namespace mxops {
 
+inline constexpr size_t kBlasWorkspaceBytes = 32 << 20;  // what cuBLAS asks for on Hopper and later
+
+int current_device();
 cudaStream_t current_stream();
 void check_cuda(cudaError_t status);
 

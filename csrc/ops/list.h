@@ -4,8 +4,10 @@
 #include "ops/extreme.h"
 #include "ops/product.h"
 #include "ops/softmax.h"
+#include "ops/softmax_grad.h"
 #include "ops/sum.h"
 #include "ops/token.h"
+#include "ops/token_grad.h"
 
 #define MX_INSTANTIATE(...) \
   template void mxops::run(const mxops::__VA_ARGS__&, const mxops::Problem&);

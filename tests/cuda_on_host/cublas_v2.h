@@ -1,5 +1,4 @@
-// Stands in for cuBLAS, with its documented argument checks, to test how csrc/cuda/gemm.cpp calls
-// it.
+// Stands in for cuBLAS, with its documented argument checks, under csrc/cuda/gemm.cpp.
 #pragma once
 
 #include <algorithm>
@@ -16,14 +15,18 @@ enum { CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT };
 struct cublasContext {
   cublasMath_t math = CUBLAS_DEFAULT_MATH;
   cublasPointerMode_t pointers = CUBLAS_POINTER_MODE_DEVICE;
+  void* workspace = nullptr;
+
+  bool operator==(const cublasContext&) const = default;
 };
+using cudaStream_t = void*;
 using cublasHandle_t = cublasContext*;
 
-// Fails if the last user left the modes changed.
+// Fails if the last user left anything changed.
 inline int torch_get_current_cuda_blas_handle(void** handle) {
   thread_local cublasContext context;
   *handle = &context;
-  return context.math != cublasContext{}.math || context.pointers != cublasContext{}.pointers;
+  return context != cublasContext{};
 }
 
 inline const char* cublasGetStatusString(cublasStatus_t) { return "invalid value"; }
@@ -40,6 +43,16 @@ inline cublasStatus_t cublasSetPointerMode(cublasHandle_t h, cublasPointerMode_t
   return h->pointers = mode, CUBLAS_STATUS_SUCCESS;
 }
 
+inline cublasStatus_t cublasSetWorkspace(cublasHandle_t h, void* workspace, size_t) {
+  return h->workspace = workspace, CUBLAS_STATUS_SUCCESS;
+}
+inline cublasStatus_t cublasGetStream(cublasHandle_t, cudaStream_t* stream) {
+  return *stream = nullptr, CUBLAS_STATUS_SUCCESS;
+}
+inline cublasStatus_t cublasSetStream(cublasHandle_t h, cudaStream_t) {
+  return h->workspace = nullptr, CUBLAS_STATUS_SUCCESS;
+}
+
 inline cublasStatus_t cublasGemmStridedBatchedEx_64(
     cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int64_t m, int64_t n,
     int64_t k, const float* alpha, const void* a, cudaDataType_t a_type, int64_t lda,
@@ -49,7 +62,7 @@ inline cublasStatus_t cublasGemmStridedBatchedEx_64(
   using mxops::DType, mxops::read_as;
   if (lda < (op_a ? k : m) || ldb < (op_b ? n : k) || ldc < m || a_type != b_type ||
       (c_type != a_type && c_type != CUDA_R_32F) || handle->math == CUBLAS_DEFAULT_MATH ||
-      handle->pointers != CUBLAS_POINTER_MODE_HOST) {
+      handle->pointers != CUBLAS_POINTER_MODE_HOST || !handle->workspace) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   for (int64_t at = 0; at < batch * n * m; ++at) {

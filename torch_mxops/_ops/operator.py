@@ -20,7 +20,7 @@ Gradients = tuple[Tensor | None, ...]
 # Pads what a backward returns: autograd ignores Nones beyond the last argument.
 NO_MORE: Gradients = (None,) * 13
 _ERRORS = {
-    "torch_mxops: out of memory": torch.OutOfMemoryError,
+    "torch_mxops: failed to allocate": torch.OutOfMemoryError,
     "torch_mxops: bad argument": ValueError,
 }
 

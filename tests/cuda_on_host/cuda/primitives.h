@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <functional>
-#include <memory>
 
+#include "cuda/runtime.h"
 #include "math/lanes.h"
 
 #define MX_DEVICE inline
@@ -20,7 +20,7 @@ void exchange_in_warp(void* value, size_t bytes, int lane_bits);
 const void* map_to_block(const void* shared, int rank);
 void run_grid(int blocks, int threads, int cluster, size_t shared_bytes,
               const std::function<void(int, char*)>& body);
-std::shared_ptr<void> device_scratch(size_t bytes);
+
 int emulated_cluster_limit();
 
 template <class T>

@@ -1,0 +1,12 @@
+// Stands in for csrc/cuda/runtime.h.
+#pragma once
+
+#include <memory>
+
+namespace mxops {
+
+inline constexpr size_t kBlasWorkspaceBytes = 256;
+
+std::shared_ptr<void> device_scratch(size_t bytes);
+
+}  // namespace mxops
