@@ -39,6 +39,7 @@ GCC_FLAGS = [
     "-fschedule-insns",
     "-fsched-pressure",
 ]
+CLANG_FLAGS = ["-Wno-bitwise-conditional-parentheses", "-Wno-unused-lambda-capture"]
 # The generic tuning copies structs 16 bytes at a time, which stalls the wide loads that follow.
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake-avx512"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
@@ -63,7 +64,7 @@ def compiler_flags() -> list[str]:
             "g++ 11 or later (`apt install g++`), or set CXX to a compiler."
         )
     version = subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
-    return COMMON_FLAGS + HOST_FLAGS + ([] if "clang" in version else GCC_FLAGS)
+    return COMMON_FLAGS + HOST_FLAGS + (CLANG_FLAGS if "clang" in version else GCC_FLAGS)
 
 
 def cpu_extensions() -> list[Extension]:

@@ -63,6 +63,17 @@ BAD_CALLS = [
         "weight requires grad",
         lambda: mx.cross_entropy(X, INDEX, X[0].clone().requires_grad_()),
     ),
+    *[
+        (
+            IndexError,
+            "out of range for 3",
+            lambda bad=bad: mx.nd.softmax_cross_entropy(X, INDEX + bad),
+        )
+        for bad in (torch.nan, torch.inf, -1e30, -(2**63), 3)
+    ],
+    (IndexError, "^axis is 2", lambda: mx.nd.prod(X, axis=2)),
+    (ValueError, "ord is True", lambda: mx.nd.norm(INDEX, True, out_dtype="float32")),
+    (TypeError, "dtype is 'U1'", lambda: mx.nd.norm(INDEX, 1, out_dtype="U1")),
     (ValueError, "reduction is", lambda: mx.cross_entropy(X, INDEX, reduction="max")),
     (ValueError, "label_smoothing", lambda: mx.cross_entropy(X, INDEX, label_smoothing=2)),
 ]

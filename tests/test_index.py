@@ -46,3 +46,11 @@ def test_broadcast_gradients_are_wide_sums():
     x = torch.zeros(1, requires_grad=True)
     mx.broadcast_to(x, (3, 1)).backward(torch.tensor([[3e38], [3e38], [-3e38]]))
     assert x.grad.item() == pytest.approx(3e38)
+
+
+def test_uint64_beyond_int64():
+    x, values = torch.arange(7.0).expand(2, 7), [2**63, 2**64 - 1]
+    huge = torch.tensor(values, dtype=torch.uint64)
+    assert mx.pick(x, huge).tolist() == [6, 6]
+    assert mx.pick(x, huge, mode="wrap").tolist() == [value % 7 for value in values]
+    assert torch.equal(mx.softmax(x, length=huge), mx.softmax(x))

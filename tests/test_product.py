@@ -44,8 +44,10 @@ def test_no_partial_product_leaves_the_range(dtype, count, dim):
         x = (x if dim else x.T.contiguous()).requires_grad_()
         y = nd.prod(x, dim)
         assert y.tolist() == [math.prod(map(Fraction, values))] * 9 == [-3] * 9
-        y.sum().backward()
-        assert x.grad.select(dim, values.index(-3)).tolist() == [1] * 9
+        assert torch.equal(torch.vmap(nd.prod, 1 - dim)(x)[:, 0], y)
+        for create_graph in (False, True):
+            (dx,) = torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=create_graph)
+            assert dx.select(dim, values.index(-3)).tolist() == [1] * 9
 
 
 @pytest.mark.parametrize(

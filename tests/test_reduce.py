@@ -158,6 +158,22 @@ def test_long_constant_sums_do_not_drift(dtype, shape):
     )
 
 
+@pytest.mark.parametrize("dtype", [F32, F64], ids=name)
+@pytest.mark.parametrize("step", [4, 8, 16, 32, 64])
+@pytest.mark.parametrize("power", [1, 2])
+def test_sums_in_which_every_addition_rounds_the_same_way(dtype, step, power):
+    """One term of half a unit meets the large one at each level of any likely summation order."""
+    eps = torch.finfo(dtype).eps
+    for size, nudge in itertools.product([7, 30, 40, 200, 700], [0.9995, 1.0005]):
+        x = torch.zeros(size, 20, dtype=dtype)
+        x[[i for i in range(size) if i % step == 0 or i & (i - 1) == 0]] = (eps / 2) ** (
+            1 / power
+        ) * nudge
+        x[0] = 1 + (eps**-0.5 / 2**0.5 // 1 + 1) * eps * (power - 1)
+        check_sums(x, (0,), gradients=False)
+        check_sums(x.T.contiguous(), (1,), gradients=False)
+
+
 @each_dtype
 @pytest.mark.parametrize("size", [3, 50, 40000])
 @pytest.mark.parametrize("dim", [0, 1])

@@ -15,6 +15,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 NUMBERS = (*FLOATS, *INTEGERS, torch.bool)
 INDICES = (*INTEGERS, torch.uint16, torch.uint32, torch.uint64)
+_HUGE = 2**62
 Dims = int | Sequence[int] | None
 
 
@@ -146,7 +147,14 @@ def _per_row(name: str, value: Tensor, x: Tensor, axis: int) -> None:
 
 
 def as_index(value: Tensor) -> Tensor:
-    return value if value.dtype in INTEGERS else value.long()
+    """In a signed dtype or uint8. Floats truncate, NaN is -1, and huge values stay huge."""
+    if value.dtype in INTEGERS:
+        return value
+    if value.is_floating_point():
+        wide = value.detach().to(torch.promote_types(value.dtype, torch.float32))
+        return wide.nan_to_num(-1).clamp(-_HUGE, _HUGE).long()
+    signed = value.long()
+    return signed.masked_fill(signed < 0, _HUGE)
 
 
 def require_all(holds: Tensor, message: str) -> None:

@@ -9,22 +9,27 @@ from torch import Tensor
 from torch_mxops import _checks as check
 from torch_mxops._checks import FLOATS, INDICES, LAST, NO
 from torch_mxops._ops.operator import is_distributed, is_transformed
+from torch_mxops._ops.shapes import wide_dtype
 from torch_mxops._ops.sum import sum_to_shape
 
 
-def _positions(index: Tensor, size: int, mode: str) -> Tensor:
+def _wrapped(index: Tensor, size: int) -> Tensor:
+    """The exact remainder, for indices beyond int64 too."""
     if index.is_floating_point():
-        # Brought into range first: a float beyond int64 has no defined cast.
-        whole = index.detach().to(torch.float32 if index.is_mps else torch.float64).trunc()
-        index = (
-            whole.remainder(size).nan_to_num(0)
-            if mode == "wrap"
-            else whole.nan_to_num(-1).clamp(-1, size)
-        )
+        return index.detach().to(wide_dtype(index)).trunc().remainder(size).nan_to_num(0).long()
+    signed = index.long()
+    if index.dtype == torch.uint64:
+        signed = signed.remainder(size) + (signed < 0) * (2**62 % size * 4)
+    return signed.remainder(size)
+
+
+def _positions(index: Tensor, size: int, mode: str) -> Tensor:
+    if mode == "wrap":
+        return _wrapped(index, size)
     if index.dtype != torch.int64:
-        index = index.long()
-    if mode != "raise":
-        return index.clamp(0, size - 1) if mode == "clip" else index.remainder(size)
+        index = check.as_index(index).long()
+    if mode == "clip":
+        return index.clamp(0, size - 1)
     # Under torch.func the values cannot be read here, and gather makes its own check.
     if not is_transformed():
         message = f"index has a value outside [0, {size - 1}], and mode is 'raise'"

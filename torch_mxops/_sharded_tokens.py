@@ -9,8 +9,8 @@ import torch_mxops as mx
 from torch_mxops._checks import require_all
 from torch_mxops._ops import logits
 from torch_mxops._ops import token as ops
-from torch_mxops._ops.shapes import reduced_shape
-from torch_mxops._sharding import Split, kept_axes
+from torch_mxops._ops.shapes import kept_axes, reduced_shape
+from torch_mxops._sharding import Split
 
 
 def _shard_summary(a: ops.Arguments, start: int, classes: int) -> Tensor:
@@ -68,7 +68,7 @@ def _across_shards(a: ops.Arguments, split: Split, classes: int) -> tuple[Tensor
     counts = a.index != a.ignore_index
     require_all(
         ~counts | ((a.index >= 0) & (a.index < classes)),
-        f"an index is out of range for {classes} classes, and is not ignore_index",
+        f"an index is out of range for {classes} classes",
     )
     value = torch.where(takes_part.sum(0) > 0, picked.sum(0) - total, -torch.inf)
     if a.kind == ops.CROSS_ENTROPY:

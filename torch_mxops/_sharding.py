@@ -14,7 +14,7 @@ from torch_mxops._ops import extreme as extreme_ops
 from torch_mxops._ops import product as product_ops
 from torch_mxops._ops import softmax as softmax_ops
 from torch_mxops._ops import sum as sum_ops
-from torch_mxops._ops.shapes import axes_of, reduced_shape, row_size
+from torch_mxops._ops.shapes import axes_of, kept_axes, reduced_shape, row_size
 
 Labels = Sequence[Hashable]
 
@@ -84,10 +84,6 @@ class Split:
                 skipped = min(size, chunk * self.mesh.get_local_rank(mesh_dim))
                 start, size = start + skipped, min(chunk, size - skipped)
         return start
-
-
-def kept_axes(x: Tensor, dims: int) -> list[int]:
-    return [axis for axis in range(x.ndim) if not dims >> axis & 1]
 
 
 def _result_labels(x: Tensor, dims: int, keepdim: bool) -> Labels:

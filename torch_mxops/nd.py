@@ -11,9 +11,9 @@ from torch import Tensor
 import torch_mxops as mx
 from torch_mxops import _checks as check
 from torch_mxops._checks import FLOATS, NUMBERS, Dims
+from torch_mxops._ops import product as product_ops
 from torch_mxops._ops import sum as sum_ops
-from torch_mxops._ops.product import product
-from torch_mxops._ops.shapes import as_rows, reduced_shape, row_size
+from torch_mxops._ops.shapes import row_size
 from torch_mxops._reduce import reduced_dims
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "log_softmax", "max", "mean", "min", "nanprod", "nansum", "norm", "pick", "prod", "softmax",
     "softmax_cross_entropy", "softmin", "sum",
 ]  # fmt: skip
+# Each error message starts with the name of the argument at fault.
+_MXNET_NAMES = {"x": "data", "dim": "axis", "keepdim": "keepdims", "target": "label"}
 
 
 def _operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -30,7 +32,11 @@ def _operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def operator(
         *args: Any, out: Tensor | None = None, name: str | None = None, **options: Any
     ) -> Tensor:
-        result = function(*args, **options)
+        try:
+            result = function(*args, **options)
+        except (TypeError, ValueError, IndexError) as error:
+            first, space, rest = str(error).partition(" ")
+            raise type(error)(_MXNET_NAMES.get(first, first) + space + rest) from None
         if result.ndim == 0:
             result = result.unsqueeze(0)
         if out is None:
@@ -117,9 +123,9 @@ def softmax_cross_entropy(data: Tensor, label: Tensor) -> Tensor:
         raise ValueError(
             f"data and label have {data.ndim} and {label.ndim} dims; they must have 2 and 1"
         )
-    return mx.cross_entropy(
-        data, label.long(), ignore_index=-(2**63), reduction="sum", dtype=data.dtype
-    )
+    # MXNet ignores no label, so none may equal ignore_index.
+    classes = check.as_index(label).long().clamp(min=-(2**62))
+    return mx.cross_entropy(data, classes, ignore_index=-(2**63), reduction="sum", dtype=data.dtype)
 
 
 @_operator
@@ -159,10 +165,8 @@ def _reduced(data: Tensor, axis: Dims, keepdims: bool, exclude: bool) -> tuple[i
 
 
 def _product(skips_nan: bool, data: Tensor, *axes: Any) -> Tensor:
-    dims, keepdims = _reduced(data, *axes)
-    if _is_integer(data):
-        return as_rows(data, dims).prod(-1).to(data.dtype).view(reduced_shape(data, dims, keepdims))
-    return product(data, dims, keepdims, skips_nan, check.autocast_dtype(data))
+    multiply = product_ops.composite if _is_integer(data) else product_ops.product
+    return multiply(data, *_reduced(data, *axes), skips_nan, check.autocast_dtype(data))
 
 
 @_operator
@@ -192,7 +196,8 @@ def norm(
     data: Tensor, ord: int = 2, axis: Dims = None, out_dtype: Any = None, keepdims: bool = False
 ) -> Tensor:
     axis, dtype = _axes(axis)[0], _dtype(out_dtype)
-    if _is_integer(data) and ord == 1:
+    if _is_integer(data) and ord == 1 and ord is not True:
+        check.dtype(dtype, NUMBERS)
         return mx.sum(data.long().abs(), axis, keepdims).to(dtype or data.dtype)
     return mx.norm(
         data, ord, axis, keepdims, dtype=dtype or (torch.float32 if _is_integer(data) else None)

@@ -74,9 +74,8 @@ Tensor sum(const Tensor& x, int64_t dims, bool keepdim, int64_t kind_number,
     const bool coarse =
         size_of(call.input.dtype) == 2 && size_of(dtype_of(type)) == 2 && !from_integers;
     const int folds = coarse ? kWithin16Bits : kWithin2Eps;
-    // The root halves the error.
-    if (kind == SumKind::kNorm2)
-      return call.run(Sum<A, SumKind::kNorm2>::of(coarse ? folds : 2 * folds));
+    // The root halves the error, which pays for rounding the squares and for one more group.
+    if (kind == SumKind::kNorm2) return call.run(Sum<A, SumKind::kNorm2>::of(folds + 1));
     if (kind == SumKind::kNorm1) return call.run(Sum<A, SumKind::kNorm1>::of(folds));
     if (kind == SumKind::kNanSum) return call.run(Sum<A, SumKind::kNanSum>::of(folds));
     call.run(Sum<A, SumKind::kSum>::of(folds, kind == SumKind::kMean ? call.row_size : 1));

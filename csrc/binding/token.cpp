@@ -54,8 +54,7 @@ class TokenCall : public Call {
     });
     if (bad_index_ != ignore_index_) {
       throw std::out_of_range("index " + std::to_string(bad_index_) + " is out of range for " +
-                              std::to_string(row_size) + " classes, and is not ignore_index (" +
-                              std::to_string(ignore_index_) + ")");
+                              std::to_string(row_size) + " classes");
     }
   }
 

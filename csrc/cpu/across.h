@@ -25,38 +25,33 @@ __attribute__((noinline)) void reduce_across(const Window<A>& window, Row* state
     pending[b] = Monoid::neutral();
   });
 
-  int64_t line = 0;
-  int room = monoid.groups_per_fold;
-  const auto take = [&]<int groups, int count>(Several<char, groups>,
-                                               Several<char, count>) MX_LAMBDA {
-    // Two groups are as many as the strictest bound allows in a run.
-    const bool folds_at_once = Monoid::kRounds && monoid.groups_per_fold <= kWithin2Eps;
-    for (; line + groups * count <= size; line += groups * count) {
-      if (Monoid::kRounds && !folds_at_once && room-- == 0) {
-        sweep<A>(rows, [&](int64_t b, int64_t) MX_LAMBDA {
-          Monoid::fold(totals[b], pending[b]);
-          pending[b] = Monoid::neutral();
-        });
-        room = monoid.groups_per_fold - 1;
-      }
-      sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
-        const auto group = [&](int g) MX_LAMBDA {
-          return combine_all<Monoid>(
-              reader.template across<count>(term, states[b], line + g * count, at));
-        };
-        auto run = group(0);
-        if constexpr (groups == 2) run = Monoid::combine(run, group(1));
-        if (folds_at_once) {
-          Monoid::fold(totals[b], run);
-        } else {
-          pending[b] = Monoid::combine(pending[b], run);
-        }
+  // A light pass takes two groups in a sweep, which is one more rounding before the fold.
+  constexpr int lines_per_sweep = AReader::kIsBusy ? 4 : 8;
+  const int sweeps_per_fold = monoid.groups_per_fold - (lines_per_sweep > 4);
+  const bool folds_at_once = Monoid::kRounds && sweeps_per_fold <= 1;
+  int room = sweeps_per_fold;
+  const auto take = [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
+    if (Monoid::kRounds && !folds_at_once && room-- == 0) {
+      sweep<A>(rows, [&](int64_t b, int64_t) MX_LAMBDA {
+        Monoid::fold(totals[b], std::exchange(pending[b], Monoid::neutral()));
       });
+      room = sweeps_per_fold - 1;
     }
+    sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
+      const auto run =
+          combine_all<Monoid>(reader.template across<count>(term, states[b], line, at));
+      if (folds_at_once) {
+        Monoid::fold(totals[b], run);
+      } else {
+        pending[b] = Monoid::combine(pending[b], run);
+      }
+    });
   };
-  if constexpr (!AReader::kIsBusy) take(Several<char, 2>{}, Several<char, 4>{});
-  take(Several<char, 1>{}, Several<char, 4>{});
-  take(Several<char, 1>{}, Several<char, 1>{});
+  if constexpr (lines_per_sweep > 4) {
+    in_steps_of<lines_per_sweep, 4, 1>(size, take);
+  } else {
+    in_steps_of<4, 1>(size, take);
+  }
 
   sweep<A>(rows, [&](int64_t b, int64_t) MX_LAMBDA {
     auto total = totals[b];
@@ -68,20 +63,13 @@ __attribute__((noinline)) void reduce_across(const Window<A>& window, Row* state
 template <class A, class Row, class AReader, class F>
 __attribute__((noinline)) void map_across(const Window<A>& window, const Row* states,
                                           const AReader reader, F value, const Matrix output) {
-  const int64_t size = window.size, rows = window.rows;
-  auto* const target = static_cast<typename AReader::Stored*>(output.data);
-  int64_t line = 0;
-  const auto take = [&]<int count>(std::integral_constant<int, count>) MX_LAMBDA {
-    for (; line + count <= size; line += count) {
-      sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
-        const auto values = reader.template across<count>(value, states[b], line, at);
-        MX_UNROLL for (int i = 0; i < count; ++i)
-            store(target + (line + i) * output.pitch + at, values(i));
-      });
-    }
-  };
-  take(std::integral_constant<int, 4>{});
-  take(std::integral_constant<int, 1>{});
+  const int64_t rows = window.rows;
+  in_steps_of<4, 1>(window.size, [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
+    sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
+      store_lines<typename AReader::Stored>(
+          output, line, at, reader.template across<count>(value, states[b], line, at));
+    });
+  });
 }
 
 }  // namespace mxops

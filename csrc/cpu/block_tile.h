@@ -15,7 +15,7 @@ class BlockTile {
   using Int = ScalarOf<I>;
   static constexpr int kLanes = kWidth<A>;
 
-  // Runs the op on each vector of the rows that `window` is at.
+  // Runs the op on each vector of the rows that `window` is at. T is its shared_dtype.
   __attribute__((noinline)) MX_FLATTEN static void run(const AnOp op, Window<A>& window) {
     V stash[kShortRow];
     void* row_values[kSlots + kMaxPlanes];
@@ -90,17 +90,10 @@ class BlockTile {
   template <int flags, class F>
   void map(std::integral_constant<int, flags>, F value) {
     const auto reader = reader_for<flags>();
-    int64_t line = 0;
-    const auto take = [&]<int count>(std::integral_constant<int, count>) {
-      for (; line + count <= shared_.size; line += count) {
-        const auto values = reader.template across<count>(value, row_, line, 0);
-        MX_UNROLL for (int i = 0; i < count; ++i) {
-          mxops::store(shared_.output.template at<T>(line + i, at_), values(i));
-        }
-      }
-    };
-    take(std::integral_constant<int, 4>{});
-    take(std::integral_constant<int, 1>{});
+    in_steps_of<4, 1>(shared_.size, [&]<int count>(Count<count>, int64_t line) {
+      store_lines<T>(shared_.output, line, at_,
+                     reader.template across<count>(value, row_, line, 0));
+    });
   }
 
  private:

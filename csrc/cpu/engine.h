@@ -24,7 +24,7 @@ class CpuWorker {
   }
 
   void run_tile(int64_t tile) {
-    if constexpr (AnOp::kHasShortEpilogue) {
+    if constexpr (AnOp::kRunsInRegisters) {
       if (tiling_.in_registers) return run_blocks(tile);
     }
     begin(tile);
@@ -75,8 +75,7 @@ class CpuWorker {
     Window<A>& window = tile_.window;
     window.seek_tile(tile);
     window.seek_chunk(0);
-    const uint32_t slots = 1 << kInput | AnOp::kHasSecond << kSecond | AnOp::kHasMap << kOutput;
-    visit(FusedTypes<A>{}, window.shared_dtype(slots),
+    visit(FusedTypes<A>{}, window.shared_dtype(true, AnOp::kHasSecond, AnOp::kHasMap),
           [&]<class T>(T) { BlockTile<AnOp, T>::run(op_, window); });
   }
 
@@ -113,7 +112,7 @@ void run(const AnOp& op, const Problem& problem) {
   if (problem.row_count == 0) return;
   const Tiling tiling = plan_tiling(
       problem, {sizeof(A), kWidth<A>, sizeof(Row) / kWidth<A>, AnOp::kRereads && op.scans(),
-                AnOp::kHasMap && op.scans(), AnOp::kHasShortEpilogue});
+                AnOp::kHasMap && op.scans(), AnOp::kRunsInRegisters});
 
   const auto for_each = [&](int64_t tasks, auto task) {
     parallel_for(tasks, tiling.worth_threads, [&](int64_t begin, int64_t end) {

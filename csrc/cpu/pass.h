@@ -84,14 +84,32 @@ struct Reader {
   }
 };
 
-template <class Monoid, class Term, int count>
+// Pairwise.
+template <class Monoid, int first = 0, int span = 0, class Term, int count>
 MX_INLINE Term combine_all(const Several<Term, count>& terms) {
-  if constexpr (count == 1) {
-    return terms(0);
+  constexpr int half = (span ? span : count) / 2;
+  if constexpr (half == 0) {
+    return terms(first);
   } else {
-    return Monoid::combine(Monoid::combine(terms(0), terms(1)),
-                           Monoid::combine(terms(2), terms(3)));
+    return Monoid::combine(combine_all<Monoid, first, half>(terms),
+                           combine_all<Monoid, first + half, half>(terms));
   }
+}
+
+template <class T, class V, int count>
+MX_INLINE void store_lines(const Matrix& output, int64_t line, int64_t at,
+                           const Several<V, count>& values) {
+  MX_UNROLL for (int i = 0; i < count; ++i) store(output.at<T>(line + i, at), values(i));
+}
+
+// Covers [0, end) with calls of f(Count<step>, first), taking each step for as long as it fits.
+template <int... steps, class F>
+MX_INLINE void in_steps_of(int64_t end, F f) {
+  int64_t first = 0;
+  const auto take = [&](auto step) MX_LAMBDA {
+    for (; first + step <= end; first += step) f(step, first);
+  };
+  (take(Count<steps>{}), ...);
 }
 
 // Folds groups of terms into a total, as often as the monoid asks.
@@ -123,11 +141,5 @@ class Accumulator {
   typename Monoid::Total total_ = Monoid::start();
   int run_, room_;
 };
-
-// A row's last vector steps back to end with the row, so no load or store is ever partial.
-template <class A>
-MX_INLINE int64_t step_back(int64_t at, int64_t end) {
-  return std::max<int64_t>(std::min(at, end - kWidth<A>), 0);
-}
 
 }  // namespace mxops

@@ -4,6 +4,7 @@
 
 #include <ATen/cpu/vec/vec.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "math/lanes.h"
@@ -249,13 +250,22 @@ MX_INLINE FloatVec load_16_bytes_each(const void* source, int64_t stride) {
 #endif
 }
 
-// Calls f(std::integral_constant<int, count>) for count >= 1, capped at `most`.
+// A run's last vector steps back to end with it, so no load or store is ever partial.
+template <class A>
+MX_INLINE int64_t step_back(int64_t at, int64_t end) {
+  return std::max<int64_t>(std::min(at, end - kWidth<A>), 0);
+}
+
+template <int count>
+using Count = std::integral_constant<int, count>;
+
+// Calls f(Count<count>{}) for count >= 1, capped at `most`.
 template <int most, class F>
 MX_INLINE void with_count(int64_t count, F f) {
   if constexpr (most > 1) {
     if (count < most) return with_count<most - 1>(count, f);
   }
-  f(std::integral_constant<int, most>{});
+  f(Count<most>{});
 }
 
 }  // namespace mxops

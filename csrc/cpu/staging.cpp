@@ -72,7 +72,7 @@ void copy_lines(const Strided& tensor, int64_t lines, int64_t lanes, A* buffer, 
         const Vec<A> value = splat<Vec<A>>(cast_to<A>(*stored));
         for (int64_t i = 0; i < lanes; i += kWidth<A>) store(buffer + i, value);
       } else if (kIn && tensor.lane_stride == 2) {  // a constant stride vectorises
-        copy_spaced<kIn>(stored, std::integral_constant<int, 2>{}, buffer, lanes);
+        copy_spaced<kIn>(stored, Count<2>{}, buffer, lanes);
       } else {
         copy_spaced<kIn>(stored, tensor.lane_stride, buffer, lanes);
       }
@@ -107,7 +107,7 @@ int64_t copy_transposed(T* stored, int64_t stride, int64_t lines, int64_t lanes,
     if (lanes <= width || (!kIn && stride != lines)) return 0;
     with_count<group - 1>(lines, [&](auto count) MX_LAMBDA {
       for (int64_t next = 0; next < lanes - 1; next += width) {
-        const int64_t lane = std::min(next, lanes - 1 - width);
+        const int64_t lane = step_back<A>(next, lanes - 1);
         transpose_block<kIn, count>(stored + lane * stride, stride, buffer + lane, pitch);
       }
     });
@@ -115,7 +115,7 @@ int64_t copy_transposed(T* stored, int64_t stride, int64_t lines, int64_t lanes,
   }
   if (lanes < width) return 0;
   for (int64_t next = 0; next < lanes; next += width) {
-    const int64_t lane = std::min(next, lanes - width);
+    const int64_t lane = step_back<A>(next, lanes);
     for (int64_t line = 0;; line = std::min(line + group, lines - group)) {
       transpose_block<kIn, group>(stored + lane * stride + line, stride,
                                   buffer + line * pitch + lane, pitch);

@@ -116,11 +116,10 @@ class CpuTile {
  private:
   template <int flags, bool kWrites, class F>
   MX_INLINE void with_reader(F run) {
-    constexpr uint32_t slots = (flags & kUseInput ? 1 << kInput : 0) |
-                               (flags & kUseSecond ? 1 << kSecond : 0) |
-                               (kWrites ? 1 << kOutput : 0);
     using Stored = std::conditional_t<(flags & kRare) != 0, Types<A>, FusedTypes<A>>;
-    const DType dtype = flags & kRare ? kDType<A> : window.shared_dtype(slots);
+    const DType dtype = flags & kRare
+                            ? kDType<A>
+                            : window.shared_dtype(flags & kUseInput, flags & kUseSecond, kWrites);
     const Matrix input = flags & kUseInput ? window.input(kInput, dtype) : Matrix{};
     const Matrix second = flags & kUseSecond ? window.input(kSecond, dtype) : Matrix{};
     visit(Stored{}, dtype, [&]<class T>(T) {

@@ -15,7 +15,12 @@ constexpr int64_t kMinRunBytes = 256;        // of neighbouring rows, for whole 
 constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetcher to help
 constexpr int64_t kTinyTile = 96;            // elements
 constexpr int64_t kCacheWays = 8;            // lines a power of two apart that L1 holds at once
-constexpr int64_t kMaxParts = 32;
+constexpr int64_t kSmallTile = 768;          // elements
+constexpr int64_t kCrowdingBytes = 2048;     // lines this far apart share two of L1's sets
+constexpr int64_t kMaxRereadColumn = 12;  // with more lines, an op's streams overrun the prefetcher
+constexpr int64_t kMaxChunkLines = 2048;
+constexpr int64_t kMaxParts = 32, kMinPartElements = 4096, kMinPartLines = 32;
+constexpr int64_t kTilesPerThread = 8;  // from here, an uneven share no longer shows
 constexpr int64_t kMinParallelWork = 1 << 17;
 
 int longest_axis(const Problem& problem, int begin, int end) {
@@ -38,7 +43,7 @@ void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
     if (problem.size[0] < 8) tiling.axis = longest;
   } else if (problem.size[0] >= kShortRow) {
     tiling.along = true;
-    if (rows_innermost && neighbours * problem.size[0] < 8 * kTinyTile) tiling.row_axis = widest;
+    if (rows_innermost && neighbours * problem.size[0] < kSmallTile) tiling.row_axis = widest;
   } else if (problem.size[widest] < op.width && problem.size[longest] >= kShortRow) {
     tiling.along = true;
     tiling.axis = longest;
@@ -66,8 +71,9 @@ bool is_column_cached(const Problem& problem, const OpTraits& op, const Tiling& 
   const int64_t pitch =
       problem.stride(kInput, tiling.axis) * size_of(problem.operand[kInput].dtype);
   if (size <= kCacheWays) return true;
-  // Lines this far apart compete for two cache sets, and many operands for the prefetcher.
-  return op.has_short_epilogue && pitch % 2048 != 0 && (!op.rereads || size <= 12);
+
+  return op.runs_in_registers && pitch % kCrowdingBytes != 0 &&
+         (!op.rereads || size <= kMaxRereadColumn);
 }
 
 void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, Tiling& tiling) {
@@ -77,7 +83,7 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
   const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
   if (size < kShortRow && (staged || is_column_cached(problem, op, tiling))) {
     tiling.chunk_size = size;
-    tiling.in_registers = op.has_short_epilogue && problem.row_size == problem.size[tiling.axis];
+    tiling.in_registers = op.runs_in_registers && problem.row_size == problem.size[tiling.axis];
     // Row states in memory outweigh the data, and both should stay in L1.
     tiling.tile_rows =
         kRereadBytes /
@@ -92,7 +98,7 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     // Read once and in place, a chunk need not fit in cache, and longer ones merge less often.
     const bool streams = !op.rereads && problem.stride(kInput, tiling.row_axis) == 1;
     const int64_t elements = streams ? kMaxTileBytes / op.scalar_bytes : capacity / 2;
-    tiling.chunk_size = std::min({size, elements / tiling.tile_rows, int64_t{2048}});
+    tiling.chunk_size = std::min({size, elements / tiling.tile_rows, kMaxChunkLines});
   }
 }
 
@@ -101,7 +107,7 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
   const int64_t rows = problem.size[tiling.row_axis], others = problem.row_count / rows;
   const int64_t unit = tiling.along && tiling.tile_rows < op.width ? 1 : op.width;
   int64_t blocks = ceil_div(rows, std::max(unit, tiling.tile_rows / unit * unit));
-  if (tiling.parts == 1 && blocks * others < 8 * threads) {
+  if (tiling.parts == 1 && blocks * others < kTilesPerThread * threads) {
     blocks = ceil_div(ceil_div<int64_t>(blocks * others, threads) * threads, others);
   }
   const int64_t even = ceil_div(rows, blocks);
@@ -135,14 +141,15 @@ Tiling plan_tiling(const Problem& problem, const OpTraits& op) {
   tiling.pieces =
       std::max<int64_t>(1, ceil_div(size - (tiling.along ? op.width - 1 : 0), tiling.chunk_size));
   tiling.chunks = size == 0 ? 1 : tiling.pieces * (problem.row_size / size);
-  const int64_t chunks_per_part = ceil_div<int64_t>(tiling.along ? 4096 : 32, tiling.chunk_size);
+  const int64_t chunks_per_part =
+      ceil_div<int64_t>(tiling.along ? kMinPartElements : kMinPartLines, tiling.chunk_size);
   tiling.parts = std::clamp<int64_t>(tiling.chunks / chunks_per_part, 1, kMaxParts);
 
   tiling.worth_threads = estimate_work(problem, op, tiling) >= kMinParallelWork;
   const int threads = tiling.worth_threads ? thread_count() : 1;
   balance_rows(problem, op, threads, tiling);
   tiling.shares_parts =
-      tiling.parts > 1 && tiling.tiles < 8 * threads && tiling.tiles % threads != 0;
+      tiling.parts > 1 && tiling.tiles < kTilesPerThread * threads && tiling.tiles % threads != 0;
   return tiling;
 }
 

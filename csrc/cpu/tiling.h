@@ -16,7 +16,7 @@ struct OpTraits {
   int row_bytes;  // state of one row
   bool rereads;
   bool scans_then_maps;
-  bool has_short_epilogue;
+  bool runs_in_registers;
 };
 
 // A tile is `tile_rows` consecutive rows along `row_axis`. Its elements come in chunks of

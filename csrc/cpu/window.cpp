@@ -70,8 +70,8 @@ void Window<A>::seek_chunk(int64_t chunk) {
   if (limited_) trim_to_limits();
   // An odd number of cache lines spreads a column over all the cache's sets.
   constexpr int64_t per_line = kCacheLine / sizeof(A);
-  pitch = lanes() <= per_line ? ceil_div<int64_t>(lanes(), kLanes) * kLanes
-                              : (ceil_div(lanes(), per_line) | 1) * per_line;
+  pitch_ = lanes() <= per_line ? ceil_div<int64_t>(lanes(), kLanes) * kLanes
+                               : (ceil_div(lanes(), per_line) | 1) * per_line;
 }
 
 template <class A>
@@ -130,7 +130,8 @@ bool Window<A>::is_addressable(int slot) const {
 }
 
 template <class A>
-DType Window<A>::shared_dtype(uint32_t slots) const {
+DType Window<A>::shared_dtype(bool input, bool second, bool output) const {
+  const uint32_t slots = input << kInput | second << kSecond | output << kOutput;
   if (restricted_ || !slots) return kDType<A>;
   const DType dtype = problem.operand[__builtin_ctz(slots)].dtype;
   for (int slot = kInput; slot <= kOutput; ++slot) {
@@ -173,39 +174,39 @@ void Window<A>::copy_kept(const From* source, int64_t source_pitch, To* target,
   if (is_addressable(kMask))
     return copy_masked(static_cast<const uint8_t*>(mask.data), mask.line_stride);
   Int* const staged = reinterpret_cast<Int*>(buffer(kMask));
-  if (!(staged_ >> kMask & 1)) stage_in(mask, lines(), lanes(), staged, pitch);
+  if (!(staged_ >> kMask & 1)) stage_in(mask, lines(), lanes(), staged, pitch_);
   staged_ |= 1 << kMask;
-  copy_masked(staged, pitch);
+  copy_masked(staged, pitch_);
 }
 
 template <class A>
 Matrix Window<A>::input(int slot, DType dtype) {
   A* const staged = buffer(slot);
-  if (size == 0 || (staged_ >> slot & 1 && dtype == kDType<A>)) return {staged, pitch};
+  if (size == 0 || (staged_ >> slot & 1 && dtype == kDType<A>)) return {staged, pitch_};
   const Strided source = locate(slot);
   const bool addressable = is_addressable(slot);
   if (addressable && !restricted_ && source.dtype == dtype)
     return {source.data, source.line_stride};
 
   staged_ |= 1 << slot;
-  if (!addressable || !restricted_) stage_in(source, lines(), lanes(), staged, pitch);
+  if (!addressable || !restricted_) stage_in(source, lines(), lanes(), staged, pitch_);
   if constexpr (std::is_floating_point_v<A>) {
     if (restricted_) {
-      const Strided from = addressable ? source : Strided{staged, kDType<A>, pitch, 1};
+      const Strided from = addressable ? source : Strided{staged, kDType<A>, pitch_, 1};
       visit(FusedTypes<A>{}, from.dtype, [&]<class T>(T) {
-        copy_kept(static_cast<const T*>(from.data), from.line_stride, staged, pitch,
+        copy_kept(static_cast<const T*>(from.data), from.line_stride, staged, pitch_,
                   problem.operand[slot].fill);
       });
     }
   }
-  return {staged, pitch};
+  return {staged, pitch_};
 }
 
 template <class A>
 Matrix Window<A>::output(DType dtype) {
   const Strided target = locate(kOutput);
   const bool direct = !restricted_ && target.dtype == dtype && is_addressable(kOutput);
-  return direct ? Matrix{target.data, target.line_stride} : Matrix{buffer(kOutput), pitch};
+  return direct ? Matrix{target.data, target.line_stride} : Matrix{buffer(kOutput), pitch_};
 }
 
 template <class A>
@@ -216,14 +217,14 @@ void Window<A>::commit_output(DType dtype) {
     const bool addressable = is_addressable(kOutput);
     if constexpr (std::is_floating_point_v<A>) {
       if (restricted_) {
-        const Strided to = addressable ? target : Strided{staged, kDType<A>, pitch, 1};
+        const Strided to = addressable ? target : Strided{staged, kDType<A>, pitch_, 1};
         visit(FusedTypes<A>{}, to.dtype, [&]<class T>(T) {
-          copy_kept(staged, pitch, static_cast<T*>(to.data), to.line_stride,
+          copy_kept(staged, pitch_, static_cast<T*>(to.data), to.line_stride,
                     problem.operand[kOutput].fill);
         });
       }
     }
-    if (!addressable || !restricted_) stage_out(target, lines(), lanes(), staged, pitch);
+    if (!addressable || !restricted_) stage_out(target, lines(), lanes(), staged, pitch_);
   }
   if (limited_ && tiling.along) fill_past_limits();
 }

@@ -52,12 +52,12 @@ class Window {
   void seek_tile(int64_t tile);
   void seek_chunk(int64_t chunk);
 
-  // The dtype in which one loop can touch all of `slots` (a bit set).
-  DType shared_dtype(uint32_t slots) const;
+  // The dtype in which one loop can touch the chosen operands.
+  DType shared_dtype(bool input, bool second, bool output) const;
   Matrix input(int slot, DType dtype);
   Matrix output(DType dtype);
   void commit_output(DType dtype);
-  Matrix stash() const { return {buffer(kStashBuffer), pitch}; }
+  Matrix stash() const { return {buffer(kStashBuffer), pitch_}; }
   Lookahead lookahead() const;  // the chunk after this one
 
   RowEnds<A> row_ends() const { return {limited_ ? limits() : nullptr, start_, size}; }
@@ -127,7 +127,7 @@ class Window {
 
   char* const scratch_;
   int64_t tile_offset_[kSlots], chunk_offset_[kElementSlots];
-  int64_t start_, pitch;
+  int64_t start_, pitch_;
   uint32_t staged_;  // slots whose buffer holds this chunk
   bool limited_, restricted_;
 };

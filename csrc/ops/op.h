@@ -23,7 +23,7 @@ enum Use : int {
   kUseStash = 4,
   kSetStash = 8,
   kRare = 16,  // not worth a copy of the loop for each dtype
-  kBusy = 32,  // long on arithmetic: the time to prefetch
+  kBusy = 32,  // long on arithmetic: it prefetches further ahead, and is unrolled less
 };
 template <int flags>
 inline constexpr std::integral_constant<int, flags> uses{};
@@ -49,8 +49,9 @@ struct Op {
   static constexpr bool kFillIsNeutral = true;
   static constexpr bool kRereads = true;  // whether it passes over a chunk more than once
 
-  // Whether `finish` is quick enough to wait for, rather than overlap with other rows' work.
-  static constexpr bool kHasShortEpilogue = true;
+  // Whether the CPU may run every step at once on rows of a few elements. That suits a quick
+  // `finish`, and the tile then has no each_scalar, skip or occupancy.
+  static constexpr bool kRunsInRegisters = true;
 
   MX_INLINE bool scans() const { return true; }
   template <class Tile>

@@ -72,7 +72,7 @@ struct Products {
 // With kGradient, kRowValue holds the incoming gradient.
 template <bool kGradient>
 struct Product : Op<double> {
-  static constexpr bool kHasMap = kGradient, kRereads = kGradient, kHasShortEpilogue = false;
+  static constexpr bool kHasMap = kGradient, kRereads = kGradient, kRunsInRegisters = false;
   double nan_factor;  // 1 for nanprod, NaN for prod
 
   static Product of(bool skips_nan) { return {{}, skips_nan ? 1 : kNaN<double>}; }

@@ -7,7 +7,7 @@ namespace mxops {
 
 template <class A, bool kLog>
 struct Softmax : Op<A> {
-  static constexpr bool kHasMap = true, kHasShortEpilogue = !kLog;
+  static constexpr bool kHasMap = true, kRunsInRegisters = !kLog;
   Temperature<A> temperature;
   int groups_per_fold;
 

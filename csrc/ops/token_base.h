@@ -33,7 +33,7 @@ struct Target {
 // kSecond holds cross_entropy's class weights. kSmooth spreads `smoothing` over them.
 template <class A, bool kSmooth>
 struct TokenOp : Op<A> {
-  static constexpr bool kHasSecond = kSmooth, kFillIsNeutral = !kSmooth, kHasShortEpilogue = false;
+  static constexpr bool kHasSecond = kSmooth, kFillIsNeutral = !kSmooth, kRunsInRegisters = false;
   Temperature<A> temperature;
   TokenKind kind;
   A target_share;  // 1 - label_smoothing

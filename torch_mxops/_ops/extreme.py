@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_mxops._ops.operator import NO_MORE, Gradients, define
-from torch_mxops._ops.shapes import against, as_rows, empty_like, reduced_shape, wide_dtype
+from torch_mxops._ops.shapes import (
+    against,
+    as_rows,
+    empty_like,
+    empty_reduced,
+    reduced_shape,
+    wide_dtype,
+)
 
 ALL, SPLIT, FIRST = range(3)
 
@@ -89,8 +96,8 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
 extreme = define(
     "extreme(Tensor x, int dims, bool keepdim, bool is_min, int ties=0, ScalarType? dtype=None,"
     " Tensor? initial=None) -> Tensor",
-    fake=lambda x, dims, keepdim, is_min, ties, dtype, initial: x.new_empty(
-        reduced_shape(x, dims, keepdim), dtype=dtype
+    fake=lambda x, dims, keepdim, is_min, ties, dtype, initial: empty_reduced(
+        x, dims, keepdim, dtype
     ),
     composite=_composite,
     save=_save,
@@ -105,9 +112,7 @@ def _arg_composite(x: Tensor, dims: int, keepdim: bool, is_min: bool) -> Tensor:
 
 arg_extreme = define(
     "arg_extreme(Tensor x, int dims, bool keepdim, bool is_min) -> Tensor",
-    fake=lambda x, dims, keepdim, is_min: x.new_empty(
-        reduced_shape(x, dims, keepdim), dtype=torch.int64
-    ),
+    fake=lambda x, dims, keepdim, is_min: empty_reduced(x, dims, keepdim, torch.int64),
     composite=_arg_composite,
     save=lambda ctx, index, *args: ctx.mark_non_differentiable(index),
     backward=lambda ctx, gradient: NO_MORE,

@@ -1,4 +1,4 @@
-"""Shapes and layouts of results, for fake tensors and the plain-torch compositions."""
+"""Shapes, layouts and dtypes that follow from an input and its reduced axes (a bit mask)."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 def axes_of(dims: int, rank: int) -> list[int]:
     return [axis for axis in range(rank) if dims >> axis & 1]
+
+
+def kept_axes(x: Tensor, dims: int) -> list[int]:
+    return axes_of(~dims, x.dim())
 
 
 def reduced_shape(x: Tensor, dims: int, keepdim: bool = False) -> list[int]:
@@ -24,9 +28,8 @@ def row_size(x: Tensor, dims: int) -> int:
 
 def as_rows(x: Tensor, dims: int) -> Tensor:
     """x with the reduced axes flattened into a last one."""
-    axes = axes_of(dims, x.dim())
-    kept = [axis for axis in range(x.dim()) if axis not in axes]
-    return x.permute(kept + axes).reshape(*reduced_shape(x, dims), row_size(x, dims))
+    order = kept_axes(x, dims) + axes_of(dims, x.dim())
+    return x.permute(order).reshape(*reduced_shape(x, dims), row_size(x, dims))
 
 
 def against(values: Tensor, x: Tensor, dims: int) -> Tensor:
@@ -35,6 +38,10 @@ def against(values: Tensor, x: Tensor, dims: int) -> Tensor:
         for axis in axes_of(dims, x.dim()):
             values = values.unsqueeze(axis)
     return values
+
+
+def empty_reduced(x: Tensor, dims: int, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    return x.new_empty(reduced_shape(x, dims, keepdim), dtype=dtype)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

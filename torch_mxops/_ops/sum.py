@@ -12,6 +12,7 @@ from torch_mxops._ops.shapes import (
     as_rows,
     axes_of,
     empty_like,
+    empty_reduced,
     reduced_shape,
     wide_dtype,
 )
@@ -107,9 +108,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
 
 sum = define(
     "sum(Tensor x, int dims, bool keepdim, int kind, ScalarType? dtype=None) -> Tensor",
-    fake=lambda x, dims, keepdim, kind, dtype: x.new_empty(
-        reduced_shape(x, dims, keepdim), dtype=dtype
-    ),
+    fake=lambda x, dims, keepdim, kind, dtype: empty_reduced(x, dims, keepdim, dtype),
     composite=_composite,
     save=_save,
     backward=_backward,

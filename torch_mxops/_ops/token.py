@@ -12,7 +12,7 @@ from torch_mxops._ops.softmax import OPTIONS
 
 LOG_PROB, ENTROPY, LOG_PROB_AND_ENTROPY, LOGSUMEXP, CROSS_ENTROPY = range(5)
 NO_REDUCTION, MEAN, SUM = range(3)
-TOP_PLANE, SUM_PLANE, MOMENT_PLANE, WEIGHT_PLANE, LOSS_PLANE = range(PLANES := 5)
+TOP_PLANE, SUM_PLANE, PLANES = 0, 1, 5  # as in csrc/ops/token_base.h
 _SHARED = f"{OPTIONS}, int ignore_index=-100, Tensor? weight=None, float smoothing=0."
 
 
