@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_mxops as mx
 from torch_mxops import _dot
 
-SIZE = 256
+SIZE = 384  # large enough for every replacement
 TARGET = torch.arange(SIZE)
 COVERED = {
     "softmax": lambda a, b: (

@@ -39,3 +39,14 @@ def test_program(command, expected):
         [sys.executable, *command.split()], cwd=ROOT, env=environment, text=True
     )
     assert re.search(expected, output)
+
+
+def test_too_old_a_torch_gets_advice():
+    program = (
+        "import torch; torch.__version__ = type(torch.__version__)('2.4.1');"
+        "del torch._C._any_requires_grad; import torch_mxops"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "found 2.4.1. Run `pip install --upgrade torch`" in result.stderr

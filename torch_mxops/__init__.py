@@ -1,5 +1,6 @@
 """MXNet's mixed-precision operators as fast, accurate PyTorch functions."""
 
+from torch_mxops import _native  # noqa: F401  (first, as it checks torch's version)
 from torch_mxops._dot import batch_dot, dot, linear
 from torch_mxops._index import broadcast_axis, broadcast_like, broadcast_to, pick
 from torch_mxops._reduce import argmax, argmin, max, mean, min, norm, sum

@@ -19,20 +19,24 @@ from torch_mxops.nn import loss_dtype
 
 # Below these sizes, the cost of a call from Python outweighs the kernels' gain.
 _MIN_ELEMENTS, _MIN_ELEMENTS_WITH_GRAD, _MIN_MATRIX_ELEMENTS = 16384, 65536, 1024
+# The same along a last axis of middling length, where torch is at its best.
+_MIN_AT_TORCHS_BEST, _MIN_AT_TORCHS_BEST_WITH_GRAD = 65536, 131072
 
 
 def _learns(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
 
 
-def _is_worthwhile(x: Any) -> bool:
-    if type(x) not in PLAIN_TENSORS or x.dtype not in FLOATS or not has_kernels(x):
+def _is_worthwhile(x: Any, dim: Any) -> bool:
+    if type(x) not in PLAIN_TENSORS or x.dtype not in FLOATS or not x.ndim or not has_kernels(x):
         return False
+    suits_torch = dim in (-1, x.ndim - 1) and 32 <= x.shape[-1] <= 16384
     if not _learns(x):
-        return x.numel() >= _MIN_ELEMENTS
+        return x.numel() >= (_MIN_AT_TORCHS_BEST if suits_torch else _MIN_ELEMENTS)
     # Checkpointing installs such hooks, and needs the tensors that torch's own op would save.
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
-    return hooks is None and x.numel() >= _MIN_ELEMENTS_WITH_GRAD
+    least = _MIN_AT_TORCHS_BEST_WITH_GRAD if suits_torch else _MIN_ELEMENTS_WITH_GRAD
+    return hooks is None and x.numel() >= least
 
 
 # Each replacement has torch's signature, and returns None for a call that it does not cover.
@@ -45,7 +49,9 @@ def _softmax(
     _stacklevel: int = 3,
 ) -> Tensor | None:
     # torch rounds the input to a narrower dtype first.
-    if not _is_worthwhile(input) or (dtype and torch.promote_types(input.dtype, dtype) != dtype):
+    if not _is_worthwhile(input, dim) or (
+        dtype and torch.promote_types(input.dtype, dtype) != dtype
+    ):
         return None
     return ours(input, dim, dtype).contiguous()
 
@@ -54,7 +60,7 @@ def _extreme(
     ours: Callable[..., Tensor], input: Tensor, dim: Any = (), keepdim: bool = False
 ) -> Tensor | None:
     # torch's float32 forward is already at the memory limit.
-    if not _is_worthwhile(input) or not (_learns(input) or input.itemsize == 2):
+    if not _is_worthwhile(input, dim) or not (_learns(input) or input.itemsize == 2):
         return None
     return ours(input, None if dim in ((), []) else dim, keepdim, ties="split")
 
@@ -67,7 +73,7 @@ def _cross_entropy(
     reduce: bool | None = None,
     **options: Any,
 ) -> Tensor | None:
-    if not _is_worthwhile(input) or size_average is not None or reduce is not None:
+    if not _is_worthwhile(input, 1) or size_average is not None or reduce is not None:
         return None
     if (
         target.dtype != torch.int64

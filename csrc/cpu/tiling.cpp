@@ -53,13 +53,21 @@ void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   }
 }
 
+// Read once and in place, a chunk need not fit in cache, and longer ones merge less often.
+bool streams(const Problem& problem, const OpTraits& op, const Tiling& tiling) {
+  return !op.rereads && problem.stride(kInput, tiling.along ? tiling.axis : tiling.row_axis) == 1;
+}
+
 void size_along(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   const int64_t size = problem.size[tiling.axis], rows = problem.size[tiling.row_axis];
   // Interleaved rows share cache lines, so a tile takes them all.
   const int64_t together = problem.rows_are_innermost() ? 1 : std::min<int64_t>(rows, op.width);
   const int64_t bytes = op.scalar_bytes * together;
   const bool whole = op.scans_then_maps && size * bytes <= kTileBytes;
-  tiling.chunk_size = whole ? size : std::min(size, (op.rereads ? 1 : 2) * kChunkBytes / bytes);
+  const int64_t share = size * bytes / kMaxParts / kChunkBytes * kChunkBytes;
+  const int64_t chunk_bytes =
+      streams(problem, op, tiling) ? std::clamp(share, 2 * kChunkBytes, kTileBytes) : kChunkBytes;
+  tiling.chunk_size = whole ? size : std::min(size, chunk_bytes / bytes);
 
   const int64_t budget = op.rereads ? kRereadBytes : kStreamBytes;
   tiling.tile_rows = std::max(together, budget / op.scalar_bytes / tiling.chunk_size);
@@ -94,10 +102,11 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     const int64_t wanted = std::max(kRereadBytes / size, kGoodRunBytes) / op.scalar_bytes;
     tiling.tile_rows = std::min(wanted, capacity / size);
   } else {
-    tiling.tile_rows = std::min(rows, max_rows);
-    // Read once and in place, a chunk need not fit in cache, and longer ones merge less often.
-    const bool streams = !op.rereads && problem.stride(kInput, tiling.row_axis) == 1;
-    const int64_t elements = streams ? kMaxTileBytes / op.scalar_bytes : capacity / 2;
+    tiling.tile_rows =
+        std::min({rows, max_rows, op.rereads ? kGoodRunBytes / op.scalar_bytes : rows});
+
+    const int64_t elements =
+        streams(problem, op, tiling) ? kMaxTileBytes / op.scalar_bytes : capacity;
     tiling.chunk_size = std::min({size, elements / tiling.tile_rows, kMaxChunkLines});
   }
 }
@@ -118,8 +127,10 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
 
 // In units of one float that is read once and in place.
 double estimate_work(const Problem& problem, const OpTraits& op, const Tiling& tiling) {
-  const bool in_place = problem.stride(kInput, tiling.along ? tiling.axis : tiling.row_axis) == 1;
-  const double per_element = (op.rereads ? 8 : in_place ? 1 : 4) * op.scalar_bytes / 4;
+  const double per_element = (op.rereads                     ? 8
+                              : streams(problem, op, tiling) ? 1
+                                                             : 4) *
+                             op.scalar_bytes / 4;
   return problem.row_count * (problem.row_size * per_element + 16);
 }
 
