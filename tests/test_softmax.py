@@ -192,3 +192,14 @@ def test_what_backward_keeps(dtype, saves_input):
 def test_dense_layouts_are_kept():
     x = torch.randn(2, 5, 4, 3).contiguous(memory_format=torch.channels_last)
     assert mx.softmax(x, 1).stride() == x.stride()
+
+
+@pytest.mark.parametrize("shape", [(70, 50), (40, 3000), (9, 70000)], ids=name)
+def test_operands_laid_out_the_other_way_give_the_same_bits(shape):
+    x = torch.randn(shape).half().requires_grad_()
+    mask, g = torch.rand(shape) < 0.8, torch.randn(shape).half()
+    results = []
+    for arrange in (torch.clone, lambda t: t.T.contiguous().T):
+        y = mx.softmax(x, mask=arrange(mask))
+        results.append((y, *torch.autograd.grad(y, x, arrange(g))))
+    assert all(map(torch.equal, *results))

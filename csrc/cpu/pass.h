@@ -35,6 +35,8 @@ struct Reader {
 
   // Fetches what will follow the four vectors at `at`.
   MX_INLINE void prefetch(const Lookahead& lookahead, int64_t at) const {
+    // A light pass over wide elements keeps the memory system full by itself.
+    if (!kIsBusy && sizeof(T) >= 4) return;
     MX_UNROLL for (size_t i = 0; i < 4 * kLanes * sizeof(T); i += kCacheLine) {
       __builtin_prefetch(lookahead.data + at * lookahead.element_bytes + i, 0, kIsBusy ? 2 : 3);
       if constexpr (flags & kUseSecond) {
