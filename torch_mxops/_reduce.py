@@ -64,9 +64,14 @@ def _initial(x: Tensor, value: Any) -> Tensor:
     return x.new_full((), int(value))
 
 
-def _has_long_runs(x: Tensor) -> bool:
+def _has_long_runs(x: Tensor, dims: int) -> bool:
     """Where torch compares narrow integers in lanes of their own width, at the memory limit."""
-    return x.is_cpu and x.ndim > 0 and x.shape[-1] >= 256 and x.stride(-1) == 1
+    run, last = 1, x.ndim - 1
+    for axis in range(last, -1, -1):
+        if x.stride(axis) != run or (dims >> axis ^ dims >> last) & 1:
+            break
+        run *= x.shape[axis]
+    return x.is_cpu and run >= 256
 
 
 def _extreme(is_min: bool, x: Tensor, dtype: Any, initial: Any, ties: Any, *axes: Any) -> Tensor:
@@ -77,7 +82,7 @@ def _extreme(is_min: bool, x: Tensor, dtype: Any, initial: Any, ties: Any, *axes
     elif x.numel() == 0:
         _require_elements(x, dims, "needs `initial`")
     if dtype is None and initial is None and ties == "all":
-        if x.dtype in _NARROW_INTEGERS and dims and _has_long_runs(x):
+        if x.dtype in _NARROW_INTEGERS and dims and _has_long_runs(x, dims):
             return (x.amin if is_min else x.amax)(axes_of(dims, x.ndim), keepdim)
         return extreme_ops.extreme(x, dims, keepdim, is_min)
     rule = check.choice("ties", ties, _TIES)

@@ -25,7 +25,6 @@ enum Slot : int {
   kSlots
 };
 inline constexpr int kElementSlots = kLength;
-inline constexpr int kMaxPlanes = 5;
 
 // Axes left after merging. torch's own CUDA kernels have the same limit.
 inline constexpr int kMaxAxes = 25;
@@ -60,24 +59,6 @@ struct Problem {
 
   // An expanded axis (stride 0) counts as the slowest.
   static uint64_t spacing(int64_t stride) { return static_cast<uint64_t>(stride) - 1; }
-};
-
-// Scalar access to one row, for the few values that an op fetches by index.
-template <class RowOffset>
-struct RowCursor {
-  const Problem& problem;
-  RowOffset offset;  // slot -> element offset of the row
-
-  template <class A>
-  MX_INLINE A read(int slot, int64_t position = 0) const {
-    const Operand& operand = problem.operand[slot];
-    return read_as<A>(operand.data, operand.dtype, offset(slot) + position * operand.stride[0]);
-  }
-
-  MX_INLINE bool takes_part(int64_t position) const {
-    return (!problem.has(kLength) || position < read<int64_t>(kLength)) &&
-           (!problem.has(kMask) || read<int32_t>(kMask, position));
-  }
 };
 
 template <class T>

@@ -18,7 +18,7 @@ class BlockTile {
   // Runs the op on each vector of the rows that `window` is at. T is its shared_dtype.
   __attribute__((noinline)) MX_FLATTEN static void run(const AnOp op, Window<A>& window) {
     V stash[kShortRow];
-    void* row_values[kSlots + kMaxPlanes];
+    void* row_values[kSlots];
     const Shared shared{window.input(kInput, kDType<T>),
                         AnOp::kHasSecond ? window.input(kSecond, kDType<T>) : Matrix{},
                         AnOp::kHasMap ? window.output(kDType<T>) : Matrix{},
@@ -52,19 +52,19 @@ class BlockTile {
   }
 
   template <class F>
-  void load(int slot, F use, int plane = 0) {
-    void*& values = shared_.row_values[index_of(slot, plane)];
-    if (is_first()) values = window_.load_rows(slot, plane, index_of(slot, plane));
+  void load(int slot, F use) {
+    void*& values = shared_.row_values[slot];
+    if (is_first()) values = window_.load_rows(slot, 0);
     use(row_, mxops::load<A>(static_cast<const A*>(values) + at_));
   }
 
   template <class F>
-  void store(int slot, F value, int plane = 0) {
+  void store(int slot, F value) {
     using Value = ScalarOf<decltype(value(row_))>;
-    void*& values = shared_.row_values[index_of(slot, plane)];
-    if (is_first()) values = window_.template row_target<Value>(slot, plane, index_of(slot, plane));
+    void*& values = shared_.row_values[slot];
+    if (is_first()) values = window_.template row_target<Value>(slot, 0);
     mxops::store(static_cast<Value*>(values) + at_, value(row_));
-    if (is_last()) window_.commit_rows(slot, plane, static_cast<Value*>(values));
+    if (is_last()) window_.commit_rows(slot, 0, static_cast<Value*>(values));
   }
 
   template <class Monoid, int flags, class Term, class Done>
@@ -108,7 +108,6 @@ class BlockTile {
   BlockTile(Window<A>& window, const Shared& shared, int64_t first)
       : window_(window), shared_(shared), first_(first), at_(step_back<A>(first, shared.rows)) {}
 
-  static constexpr int index_of(int slot, int plane) { return plane ? kSlots + plane : slot; }
   bool is_first() const { return __builtin_expect(first_ == 0, false); }
   bool is_last() const { return __builtin_expect(first_ + kLanes >= shared_.rows, false); }
 
@@ -122,7 +121,6 @@ class BlockTile {
   Window<A>& window_;
   const Shared& shared_;
   const int64_t first_, at_;
-
   typename AnOp::template Row<V> row_{};
 };
 

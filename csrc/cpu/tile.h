@@ -30,6 +30,7 @@ class CpuTile {
   }
 
   bool has(int slot) const { return window.problem.has(slot); }
+  int64_t row_size() const { return window.problem.row_size; }
   bool keeps_stash() const { return window.tiling.chunks == 1; }
 
   template <class F>
@@ -60,12 +61,21 @@ class CpuTile {
     window.commit_rows(slot, plane, values);
   }
 
-  template <class F>
-  void each_scalar(F f) {
-    for (int64_t b = 0; b < blocks; ++b) {
-      const int64_t start = start_of(b), count = std::min<int64_t>(kLanes, window.rows - start);
-      for (int lane = 0; lane < count; ++lane) f(states[b], lane, window.cursor(start + lane));
-    }
+  template <class Narrow, class F>
+  void load_integer(int slot, Narrow narrow, F use) {
+    const int64_t* const wide = window.load_integers(slot);
+    Int* const values = window.template row_scratch<Int>();
+    for (int64_t row = 0, rows = window.rows; row < rows; ++row) values[row] = narrow(wide[row]);
+    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<Int>(values + start_of(b)));
+  }
+
+  template <class Where, class F>
+  void gather(int slot, Where position_of, F use) {
+    Int* const positions = window.template row_scratch<Int>();
+    for (int64_t b = 0; b < blocks; ++b)
+      mxops::store(positions + start_of(b), position_of(states[b]));
+    const A* const values = window.gather(slot, positions);
+    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<A>(values + start_of(b)));
   }
 
   // Leaves out every position of the rows for which `holds`.

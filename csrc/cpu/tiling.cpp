@@ -74,7 +74,6 @@ void size_along(const Problem& problem, const OpTraits& op, Tiling& tiling) {
   for (const int slot : {kSecond, kMask}) {
     if (problem.stride(slot, tiling.row_axis) == 1 && problem.stride(slot, tiling.axis) > 1) {
       // Laid out the other way. More rows leave the order of every sum as it is.
-
       const int64_t most = kMaxTileBytes / op.scalar_bytes / tiling.chunk_size;
       tiling.tile_rows = std::max(tiling.tile_rows, std::min<int64_t>(most, 2 * op.width));
     }

@@ -38,8 +38,7 @@ void Window<A>::seek_tile(int64_t tile) {
   rows = std::min(tiling.tile_rows, problem.size[tiling.row_axis] - first);
   limited_ = false;
   if (problem.has(kLength)) {
-    int64_t* const lengths = row_scratch<int64_t>();
-    stage_in(per_row(kLength, 0), 1, rows, lengths, 0);
+    const int64_t* const lengths = load_integers(kLength);
     limit_rows();
     for (int64_t row = 0; row < rows; ++row) {
       limits()[row] = std::clamp<int64_t>(lengths[row], 0, problem.row_size);
@@ -115,10 +114,33 @@ Strided Window<A>::per_row(int slot, int plane) const {
 }
 
 template <class A>
-A* Window<A>::load_rows(int slot, int plane, int area) const {
+A* Window<A>::load_rows(int slot, int plane) const {
   const Strided source = per_row(slot, plane);
-  A* const values = row_target<A>(slot, plane, area);
+  A* const values = row_target<A>(slot, plane);
   if (values != source.data) stage_in(source, 1, rows, values, 0);
+  return values;
+}
+
+template <class A>
+const int64_t* Window<A>::load_integers(int slot) const {
+  stage_in(per_row(slot, 0), 1, rows, slot_scratch(slot), 0);
+  return slot_scratch(slot);
+}
+
+template <class A>
+const A* Window<A>::gather(int slot, const Int* positions) const {
+  const Strided first = per_row(slot, 0);
+  const int64_t step = problem.stride(slot, tiling.axis), count = rows;
+  void* const stored = slot_scratch(kPosition);
+  visit(AllTypes{}, first.dtype, [&]<class T>(T) {
+    const T* const source = static_cast<const T*>(first.data);
+    for (int64_t row = 0; row < count; ++row) {
+      static_cast<T*>(stored)[row] =
+          positions[row] < 0 ? T{} : source[row * first.lane_stride + positions[row] * step];
+    }
+  });
+  A* const values = reinterpret_cast<A*>(slot_scratch(slot));
+  stage_in({stored, first.dtype, 0, 1}, 1, count, values, 0);
   return values;
 }
 

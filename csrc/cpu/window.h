@@ -63,13 +63,15 @@ class Window {
   RowEnds<A> row_ends() const { return {limited_ ? limits() : nullptr, start_, size}; }
 
   // One value for each row of the tile: the tensor itself where vectors can use it, and otherwise
-  // a copy in one of several `area`s.
-  A* load_rows(int slot, int plane, int area = 0) const;
+  // a copy in the slot's own scratch.
+  A* load_rows(int slot, int plane) const;
+  const int64_t* load_integers(int slot) const;
+  const A* gather(int slot, const Int* positions) const;  // a negative position gives 0
   template <class T>
-  T* row_target(int slot, int plane, int area = 0) const {
+  T* row_target(int slot, int plane) const {
     const Strided rows = per_row(slot, plane);
     const bool in_place = rows.dtype == kDType<T> && rows.lane_stride == 1 && fills_vectors();
-    return static_cast<T*>(in_place ? rows.data : row_scratch<int64_t>() + area * kMaxTileRows);
+    return static_cast<T*>(in_place ? rows.data : slot_scratch(slot));
   }
   template <class T>
   void commit_rows(int slot, int plane, T* values) const {
@@ -79,13 +81,6 @@ class Window {
   template <class T>
   T* row_scratch() const {
     return reinterpret_cast<T*>(buffer(kRowBuffer));
-  }
-  auto cursor(int64_t row) const {
-    const auto offset = [this, row](int slot) { return row_offset(slot, row); };
-    return RowCursor<decltype(offset)>{problem, offset};
-  }
-  int64_t row_offset(int slot, int64_t row) const {
-    return tile_offset_[slot] + row * problem.stride(slot, tiling.row_axis);
   }
 
   // For each row, how many leading positions take part. Valid after limit_rows().
@@ -115,6 +110,12 @@ class Window {
   A* buffer(int which) const { return reinterpret_cast<A*>(scratch_ + which * kBufferBytes); }
   int64_t lines() const { return tiling.along ? rows : size; }
   int64_t lanes() const { return tiling.along ? size : rows; }
+  int64_t* slot_scratch(int slot) const {
+    return row_scratch<int64_t>() + (slot + 1) * kMaxTileRows;
+  }
+  int64_t row_offset(int slot, int64_t row) const {
+    return tile_offset_[slot] + row * problem.stride(slot, tiling.row_axis);
+  }
   bool fills_vectors() const { return tiling.along ? rows % kLanes == 0 : rows >= kLanes; }
   Strided per_row(int slot, int plane) const;
   Strided locate(int slot) const;

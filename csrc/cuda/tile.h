@@ -29,7 +29,7 @@ class CudaTile {
     if (!exists_) row_index = problem.row_count - 1;
     limit_ = exists_ ? problem.size[plan.axis] : 0;
     if (has(kLength)) {
-      const int64_t length = cursor().template read<int64_t>(kLength);
+      const int64_t length = read<int64_t>(kLength, 0);
       limit_ = length < 0 ? 0 : length < limit_ ? length : limit_;
     }
   }
@@ -63,6 +63,7 @@ class CudaTile {
 
   MX_DEVICE bool has(int slot) const { return problem_.has(slot); }
   static MX_DEVICE constexpr bool keeps_stash() { return kResident && !AnOp::kHasSecond; }
+  MX_DEVICE int64_t row_size() const { return problem_.row_size; }
   MX_DEVICE bool exists() const { return exists_; }
   MX_DEVICE bool leads() const { return exists_ && team.lane() == 0; }
 
@@ -78,8 +79,7 @@ class CudaTile {
 
   template <class F>
   MX_DEVICE void load(int slot, F use, int plane = 0) {
-    const Operand& operand = problem_.operand[slot];
-    use(row, read_as<V>(operand.data, operand.dtype, row_offset(slot) + plane * operand.plane));
+    use(row, read<V>(slot, plane * problem_.operand[slot].plane));
   }
 
   template <class F>
@@ -89,9 +89,15 @@ class CudaTile {
       write_as(operand.data, operand.dtype, row_offset(slot) + plane * operand.plane, value(row));
   }
 
-  template <class F>
-  MX_DEVICE void each_scalar(F f) {
-    f(row, 0, cursor());
+  template <class Narrow, class F>
+  MX_DEVICE void load_integer(int slot, Narrow narrow, F use) {
+    use(row, I(narrow(read<int64_t>(slot, 0))));
+  }
+
+  template <class Where, class F>
+  MX_DEVICE void gather(int slot, Where position_of, F use) {
+    const int64_t position = position_of(row);
+    use(row, position < 0 ? V{} : read<V>(slot, position * problem_.stride(slot, 0)));
   }
 
   template <class F>
@@ -174,9 +180,10 @@ class CudaTile {
   }
   MX_DEVICE int64_t stride_of(int slot) const { return problem_.stride(slot, plan_.axis); }
 
-  MX_DEVICE auto cursor() const {
-    const auto offset = [this](int slot) MX_LAMBDA { return row_offset(slot); };
-    return RowCursor<decltype(offset)>{problem_, offset};
+  template <class T>
+  MX_DEVICE T read(int slot, int64_t offset) const {
+    const Operand& operand = problem_.operand[slot];
+    return read_as<T>(operand.data, operand.dtype, row_offset(slot) + offset);
   }
 
   MX_DEVICE auto positions() const {

@@ -62,15 +62,6 @@ MX_INLINE V splat(ScalarOf<V> value) {
 }
 
 template <class V>
-MX_INLINE void set_lane(V& v, int lane, ScalarOf<V> value) {
-  if constexpr (Vector<V>) {
-    v[lane] = value;
-  } else {
-    v = value;
-  }
-}
-
-template <class V>
 MX_INLINE V fused_multiply_add(V a, V b, V c) {
   return Lanes<V>::fma(a, b, c);
 }

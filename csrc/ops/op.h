@@ -50,7 +50,8 @@ struct Op {
   static constexpr bool kRereads = true;  // whether it passes over a chunk more than once
 
   // Whether the CPU may run every step at once on rows of a few elements. That suits a quick
-  // `finish`, and the tile then has no each_scalar, skip or occupancy.
+  // `finish`, and the tile then offers only each, any, reduce, map, and load and store without
+  // planes.
   static constexpr bool kRunsInRegisters = true;
 
   MX_INLINE bool scans() const { return true; }

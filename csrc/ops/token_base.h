@@ -19,7 +19,6 @@ enum TokenPlane : int {
   kLossPlane,    // cross_entropy: the row's loss, on its way to a sum or mean
   kTokenPlanes
 };
-static_assert(kTokenPlanes <= kMaxPlanes);
 
 template <class V>
 struct Target {
@@ -28,6 +27,11 @@ struct Target {
 
   MX_INLINE auto ignored() const { return position == -1; }
   MX_INLINE auto left_out() const { return position == -2; }
+
+  template <class Mask>
+  MX_INLINE void leave_out(Mask where) {
+    position = (where & (position >= 0)) ? splat<IntOf<V>>(-2) : position;
+  }
 };
 
 // kSecond holds cross_entropy's class weights. kSmooth spreads `smoothing` over them.
@@ -54,22 +58,36 @@ struct TokenOp : Op<A> {
   }
 
   template <class Tile>
-  MX_INLINE void begin(Tile& tile) const {
+  MX_INLINE void begin(Tile& tile, bool needs_logit = true) const {
     temperature.begin(tile);
     if (!tile.has(kIndex)) return;
-    tile.each_scalar([&](auto& row, int lane, const auto& cursor) {
-      const int64_t index = cursor.template read<int64_t>(kIndex);
-      const bool in_range = index >= 0 && index < cursor.problem.row_size;
-      if (index == ignore_index || !in_range) {
-        if (index != ignore_index) reject(index);
-        set_lane(row.target.position, lane, -1);
-        return;
-      }
-      set_lane(row.target.position, lane, cursor.takes_part(index) ? index : -2);
-      set_lane(row.target.logit, lane, cursor.template read<A>(kInput, index));
-      set_lane(row.target.weight, lane,
-               tile.has(kSecond) ? cursor.template read<A>(kSecond, index) : A(1));
+    using V = typename Tile::V;
+    using I = IntOf<V>;
+    const int64_t classes = tile.row_size(), ignored = ignore_index;
+    const auto checked = [=, this](int64_t index) MX_LAMBDA {
+      const bool in_range = uint64_t(index) < uint64_t(classes);
+      if (!in_range && index != ignored) reject(index);
+      return in_range && index != ignored ? index : -1;
+    };
+    tile.load_integer(kIndex, checked, [](auto& row, I position) {
+      row.target.position = position;
+      row.target.weight = position < 0 ? V{} : splat<V>(1);
     });
+    const auto target = [](auto& row) { return row.target.position; };
+    if (needs_logit) tile.gather(kInput, target, [](auto& row, V x) { row.target.logit = x; });
+    if (tile.has(kSecond))
+      tile.gather(kSecond, target, [](auto& row, V w) { row.target.weight = w; });
+    if (tile.has(kMask)) {
+      tile.gather(kMask, target, [](auto& row, V keeps) { row.target.leave_out(keeps == A(0)); });
+    }
+    if (tile.has(kLength)) {
+      tile.load_integer(
+          kLength,
+          [=](int64_t length) MX_LAMBDA {
+            return length < 0 ? 0 : length < classes ? length : classes;
+          },
+          [](auto& row, I length) { row.target.leave_out(row.target.position >= length); });
+    }
     tile.skip([](auto& row) { return row.target.ignored(); });
   }
 };

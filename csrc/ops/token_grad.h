@@ -27,7 +27,7 @@ struct TokenGrad : TokenOp<A, kSmooth> {
   template <class Tile>
   MX_INLINE void begin(Tile& tile) const {
     using V = typename Tile::V;
-    TokenOp<A, kSmooth>::begin(tile);
+    TokenOp<A, kSmooth>::begin(tile, /*needs_logit=*/false);
     tile.load(kStats, [](auto& row, V top) { row.exponent.set_top(row.top = top); }, kTopPlane);
     tile.load(kStats, [](auto& row, V sum) { row.sum = sum; }, kSumPlane);
     tile.load(kStats, [](auto& row, V mean) { row.mean = mean; }, kMomentPlane);
