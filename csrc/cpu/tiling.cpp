@@ -86,7 +86,6 @@ bool is_column_cached(const Problem& problem, const OpTraits& op, const Tiling& 
   const int64_t pitch =
       problem.stride(kInput, tiling.axis) * size_of(problem.operand[kInput].dtype);
   if (size <= kCacheWays) return true;
-
   return op.runs_in_registers && pitch % kCrowdingBytes != 0 &&
          (!op.rereads || size <= kMaxRereadColumn);
 }
@@ -111,7 +110,6 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
   } else {
     tiling.tile_rows =
         std::min({rows, max_rows, op.rereads ? kGoodRunBytes / op.scalar_bytes : rows});
-
     const int64_t elements =
         streams(problem, op, tiling) ? kMaxTileBytes / op.scalar_bytes : capacity;
     tiling.chunk_size = std::min({size, elements / tiling.tile_rows, kMaxChunkLines});
@@ -134,10 +132,8 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
 
 // In units of one float that is read once and in place.
 double estimate_work(const Problem& problem, const OpTraits& op, const Tiling& tiling) {
-  const double per_element = (op.rereads                     ? 8
-                              : streams(problem, op, tiling) ? 1
-                                                             : 4) *
-                             op.scalar_bytes / 4;
+  const int effort = op.rereads ? 8 : streams(problem, op, tiling) ? 1 : 4;
+  const double per_element = effort * op.scalar_bytes / 4;
   return problem.row_count * (problem.row_size * per_element + 16);
 }
 
