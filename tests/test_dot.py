@@ -168,3 +168,10 @@ def test_empty(dtype, m, k, n):
     y = mx.linear(x, weight, bias)
     y.sum().backward()
     assert (y == k + 1).all() and (x.grad == n).all() and (weight.grad == m).all()
+
+
+def test_an_infinite_gradient_stays_in_its_own_row():
+    a = torch.ones(2, 3, dtype=torch.float16, requires_grad=True)
+    y = mx.dot(a, torch.ones(3, 2, dtype=torch.float16), dtype=torch.float32)
+    y.backward(torch.tensor([[torch.inf, 1], [100, 200]]))
+    assert a.grad.tolist() == [[torch.inf] * 3, [300] * 3]

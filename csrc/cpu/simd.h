@@ -72,6 +72,12 @@ struct Lanes<V> {
     if constexpr (kAten) return plain(at::vec::fmadd(aten(a), aten(b), aten(c)));
     return a * b + c;
   }
+  // Rounds once even where the processor has no such instruction, and is slow there.
+  static MX_INLINE V strict_fma(V a, V b, V c) {
+    if constexpr (kAten) return fma(a, b, c);
+    for (int i = 0; i < kWidth<Scalar>; ++i) a[i] = std::fma(a[i], b[i], c[i]);
+    return a;
+  }
   static MX_INLINE V sqrt(V a) {
     if constexpr (kAten) return plain(aten(a).sqrt());
     for (int i = 0; i < kWidth<Scalar>; ++i) a[i] = std::sqrt(a[i]);

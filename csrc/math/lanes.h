@@ -22,6 +22,7 @@ struct Lanes {
   using Scalar = V;
   using Int = SameWidthInt<V>;
   static MX_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
+  static MX_INLINE V strict_fma(V a, V b, V c) { return fma(a, b, c); }
   static MX_INLINE V sqrt(V a) { return std::sqrt(a); }
   static MX_INLINE V max(V a, V b) { return a > b ? a : b; }
   static MX_INLINE V max_or_nan(V a, V b) { return (a > b) | (a != a) ? a : b; }

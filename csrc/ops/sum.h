@@ -55,7 +55,7 @@ struct Sum : PowerSum<A, kind> {
   MX_INLINE V divided(const WideSum<V>& sum) const {
     const A inverse = 1 / count.high;
     const V guess = sum.high * inverse;
-    const V remainder = fused_multiply_add(guess, splat<V>(-count.high), sum.high) +
+    const V remainder = Lanes<V>::strict_fma(guess, splat<V>(-count.high), sum.high) +
                         fused_multiply_add(guess, splat<V>(-count.low), sum.low);
     return is_finite(guess) ? fused_multiply_add(remainder, splat<V>(inverse), guess) : guess;
   }
