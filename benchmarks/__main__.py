@@ -54,7 +54,7 @@ def draws(arguments: argparse.Namespace) -> Iterator[Draw]:
 
 def cases(arguments: argparse.Namespace) -> Iterator[Case]:
     if arguments.random is not None:
-        sources = [map(Draw.case, draws(arguments))]
+        sources: list[Iterator[Case]] = [map(Draw.case, draws(arguments))]
     else:
         sources = [GROUPS[group](arguments.device) for group in arguments.groups or GROUPS]
     for source in sources:

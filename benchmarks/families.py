@@ -51,7 +51,11 @@ def softmax_case(name: str, x: Tensor, dim: int, option: str = "") -> Case:
             lambda x, mask: theirs(torch.where(mask, x, out), dim),
         )
     eager, nd = lambda x: theirs(x, dim), getattr(mx.nd, name)
-    routes = {"nd": lambda x: nd(x, axis=dim), "nn": _MODULES[name](dim), "accelerate": eager}
+    routes: dict[str, Function] = {
+        "nd": lambda x: nd(x, axis=dim),
+        "nn": _MODULES[name](dim),
+        "accelerate": eager,
+    }
     others = peers.for_softmax(x, dim) if name == "softmax" else {}
     return case([x], lambda x: ours(x, dim), eager, others, routes)
 
