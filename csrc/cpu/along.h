@@ -37,15 +37,6 @@ MX_INLINE Term blend(I keep, const Term& term, const Term& otherwise) {
   return bits_as<Term>(all);
 }
 
-// Lets merge_lanes combine plain terms.
-template <class Monoid>
-struct Combining {
-  using Term = typename Monoid::Term;
-  static MX_INLINE void merge(Term& term, const Term& other) {
-    term = Monoid::combine(term, other);
-  }
-};
-
 template <class A, class Monoid, class AReader, class Term, class Row>
 MX_INLINE Accumulator<Monoid> add_up_row(Monoid monoid, const AReader& reader,
                                          const Lookahead& lookahead, Term& term, const Row& row,
@@ -82,6 +73,8 @@ __attribute__((noinline)) void reduce_along(const Window<A>& window, Row* states
   // A short row leaves room in the error bound for merging its lanes without compensation.
   const bool plain =
       !Monoid::kRounds || window.full_size <= (monoid.groups_per_fold - merges) * 4 * lanes;
+  const auto combine = [](auto& a, const auto& b) MX_LAMBDA { a = Monoid::combine(a, b); };
+  const auto merge = [](auto& a, const auto& b) MX_LAMBDA { Monoid::merge(a, b); };
   for (int64_t first = 0, rows = window.rows; first < rows; first += lanes, ++states) {
     typename Monoid::Term sums[lanes];
     typename Monoid::Total totals[lanes];
@@ -94,8 +87,8 @@ __attribute__((noinline)) void reduce_along(const Window<A>& window, Row* states
       keep(lane, add_up_row(monoid, reader, lookahead, term, spread_lane<A>(*states, lane), steps));
     }
     for (int lane = count; lane < lanes; ++lane) keep(lane, Accumulator<Monoid>(monoid));
-    done(*states, plain ? Monoid::total_of(merge_lanes<A, Combining<Monoid>>(sums))
-                        : merge_lanes<A, Monoid>(totals));
+    done(*states,
+         plain ? Monoid::total_of(merge_lanes<A>(sums, combine)) : merge_lanes<A>(totals, merge));
   }
 }
 

@@ -34,10 +34,6 @@ MX_INLINE void outer_products(const float* a, const T* b, int64_t b_pitch, int64
   }
 }
 
-struct AddVectors {
-  static MX_INLINE void merge(FloatVec& total, FloatVec other) { total += other; }
-};
-
 // For B contiguous along k: rows of A times four columns of B, over at least one vector of depth.
 inline constexpr int kDotColumns = 4;
 
@@ -67,7 +63,8 @@ MX_INLINE void inner_products(const float* a, int64_t a_pitch, const T* const (&
       if (first + lane / kDotColumns < rows)
         group[lane] = sum[first + lane / kDotColumns][lane % kDotColumns];
     }
-    const FloatVec totals = merge_lanes<float, AddVectors>(group);
+    const FloatVec totals =
+        merge_lanes<float>(group, [](FloatVec& a, FloatVec b) MX_LAMBDA { a += b; });
     MX_UNROLL for (int lane = 0; lane < kFloatLanes; ++lane) {
       const int i = first + lane / kDotColumns;
       if (i < rows) c[i * c_pitch + lane % kDotColumns] += totals[lane];

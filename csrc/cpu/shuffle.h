@@ -95,17 +95,17 @@ MX_INLINE Struct spread_lane(const Struct& source, int lane) {
 }
 
 // Lane i of the result is all the lanes of totals[i] merged, in the same order for every i.
-template <class A, class Monoid, int span = 1, class Total>
-MX_INLINE Total merge_lanes(Total (&totals)[kWidth<A>]) {
+template <class A, int span = 1, class Total, class Merge>
+MX_INLINE Total merge_lanes(Total (&totals)[kWidth<A>], Merge merge_into) {
   if constexpr (span < kWidth<A>) {
     using All = Fields<A, Total>;
     MX_UNROLL for (int i = 0; i < kWidth<A>; i += 2 * span) {
       All a = bits_as<All>(totals[i]), b = bits_as<All>(totals[i + span]);
       MX_UNROLL for (int f = 0; f < All::kCount; ++f) exchange<span>(a.field[f], b.field[f]);
       totals[i] = bits_as<Total>(a);
-      Monoid::merge(totals[i], bits_as<Total>(b));
+      merge_into(totals[i], bits_as<Total>(b));
     }
-    return merge_lanes<A, Monoid, span * 2>(totals);
+    return merge_lanes<A, span * 2>(totals, merge_into);
   } else {
     return totals[0];
   }

@@ -49,8 +49,7 @@ class CpuTile {
 
   template <class F>
   void load(int slot, F use, int plane = 0) {
-    const A* const values = window.load_rows(slot, plane);
-    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<A>(values + start_of(b)));
+    hand_out(window.load_rows(slot, plane), use);
   }
 
   template <class F>
@@ -66,7 +65,7 @@ class CpuTile {
     const int64_t* const wide = window.load_integers(slot);
     Int* const values = window.template row_scratch<Int>();
     for (int64_t row = 0, rows = window.rows; row < rows; ++row) values[row] = narrow(wide[row]);
-    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<Int>(values + start_of(b)));
+    hand_out(values, use);
   }
 
   template <class Where, class F>
@@ -74,8 +73,7 @@ class CpuTile {
     Int* const positions = window.template row_scratch<Int>();
     for (int64_t b = 0; b < blocks; ++b)
       mxops::store(positions + start_of(b), position_of(states[b]));
-    const A* const values = window.gather(slot, positions);
-    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<A>(values + start_of(b)));
+    hand_out(window.gather(slot, positions), use);
   }
 
   // Leaves out every position of the rows for which `holds`.
@@ -93,7 +91,7 @@ class CpuTile {
   void occupancy(F use) {
     Int* const flags = window.template row_scratch<Int>();
     for (int64_t row = 0; row < window.rows; ++row) flags[row] = window.is_occupied(row);
-    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<Int>(flags + start_of(b)));
+    hand_out(flags, use);
   }
 
   template <class Monoid, int flags, class Term, class Done>
@@ -140,6 +138,12 @@ class CpuTile {
   }
 
   int64_t start_of(int64_t block) const { return std::min(block * kLanes, last_start_); }
+
+  // Calls use(state, its rows' values), given one value for each row.
+  template <class T, class F>
+  MX_INLINE void hand_out(const T* values, F& use) {
+    for (int64_t b = 0; b < blocks; ++b) use(states[b], mxops::load<T>(values + start_of(b)));
+  }
 
   int64_t last_start_;
 };
