@@ -105,17 +105,41 @@ def assert_gradients(got, want, incoming, dtype):
         )
 
 
-@pytest.mark.parametrize("in_pairs", [False, True])
-def test_what_the_weights_have_in_common_cancels(in_pairs, monkeypatch):
-    """It would not, if the logits' gradient were rounded to 16 bits."""
-    if matmul.uses_cublas(torch.empty(0)):
-        pytest.skip("cuBLAS takes that gradient in 16 bits")
-    monkeypatch.setattr(blas, "PAIRS_GAIN", in_pairs)
-    x, weight = torch.randn(40, 8).to(BF16), (torch.randn(1001, 8) + 50).to(BF16)
-    index, wide = torch.randint(1001, (40,)), x.double().requires_grad_()
-    (got,) = torch.autograd.grad(mx.linear_cross_entropy(x.requires_grad_(), weight, index), x)
-    torch.nn.functional.cross_entropy(wide @ weight.double().T, index).backward()
-    assert ((got - wide.grad).norm(dim=1) <= oracle.eps(BF16) * wide.grad.norm(dim=1)).all()
+def assert_near_float64(loss, unfused_loss, leaves):
+    """With no allowance for terms that cancel."""
+    got = torch.autograd.grad(loss, leaves)
+    for gradient, want in zip(got, torch.autograd.grad(unfused_loss, leaves), strict=True):
+        error = (gradient.double() - want.double()).norm()
+        assert error <= 2 * oracle.eps(gradient.dtype) * want.double().norm()
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=name)
+@pytest.mark.parametrize("trains_weight", [False, True])
+@pytest.mark.parametrize("softcap", [None, 1e4])
+def test_what_the_weights_have_in_common_cancels(chunk_rows, dtype, trains_weight, softcap):
+    chunk_rows(16)
+    x = torch.randn(40, 8).to(dtype).requires_grad_()
+    weight = (torch.randn(1001, 8) + 50).to(dtype).requires_grad_(trains_weight)
+    index = torch.randint(1001, (40,))
+    z = x.double() @ weight.double().T
+    z = softcap * (z / softcap).tanh() if softcap else z
+    loss = mx.linear_cross_entropy(x, weight, index, softcap=softcap)
+    assert_near_float64(loss, torch.nn.functional.cross_entropy(z, index), [x])
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=name)
+def test_what_the_inputs_have_in_common_cancels(chunk_rows, dtype):
+    """A new head on balanced targets. Its padding has large inputs, and no incoming gradient."""
+    chunk_rows(64)
+    counts = torch.arange(210) < 200
+    x = torch.where(counts[:, None], torch.randn(210, 8) + 50, -3e4).to(dtype)
+    weight = torch.zeros(10, 8, dtype=dtype, requires_grad=True)
+    bias = (torch.randn(10) / 100).to(dtype).requires_grad_()
+    index = torch.arange(210) % 10
+    log_p = (x.double() @ weight.double().T + bias.double()).log_softmax(1)
+    fused = mx.linear_log_prob(x, weight, index, linear_bias=bias)
+    unfused = log_p.gather(1, index[:, None]).squeeze(1)
+    assert_near_float64(fused[counts].sum(), unfused[counts].sum(), [weight, bias])
 
 
 def column(values):

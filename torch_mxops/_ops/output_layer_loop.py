@@ -18,6 +18,7 @@ from torch_mxops._ops import blas
 from torch_mxops._ops import matmul as products
 from torch_mxops._ops import token as per_token
 from torch_mxops._ops.logits import temperature_gradient
+from torch_mxops._ops.output_layer_rounding import WeightGradientRepair, repair_input_gradient
 from torch_mxops._ops.shapes import cast, wide_dtype
 from torch_mxops._ops.sum import SumKind, sum, sum_to_shape
 from torch_mxops._ops.token import Reduction, TokenKind, TokenPlane
@@ -170,12 +171,15 @@ class Loop:
         self.entropy = x.new_zeros(len(x) if call.has_entropy else 0, dtype=call.dtype)
         self.log_sum_exp = x.new_full([len(x)], -math.inf, dtype=wide_dtype(x))
         self.gradients = {name: self._new_gradient(name) for name in wanted}
+        self.weight_repair: WeightGradientRepair | None = None
         if wanted:
             self._prepare_backward(incoming)
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
         for number, rows in enumerate(self.chunks):
             self._run_chunk(rows, is_first=number == 0)
+        if self.weight_repair is not None:
+            self.weight_repair.apply()
         return self._results()
 
     def _total_weight(self) -> Tensor:
@@ -212,8 +216,13 @@ class Loop:
             self.incoming = Results(
                 *(dy if dy is None else dy / self.factor for dy in self.incoming)
             )
-        # Two terms that may cancel are added before they are rounded.
-        dtype = self.operand_dtype if incoming.log_sum_exp is None else call.sum_dtype
+        self.rounds = self.operand_dtype != call.sum_dtype and self.logits.numel() > 0
+        if self.rounds and "linear_weight" in self.gradients:
+            self.weight_repair = WeightGradientRepair(self.gradients["linear_weight"])
+        # The kernel can round at once if the only sums needed are those of rows, known to be 0.
+        rows_sum_to_zero = incoming.log_sum_exp is None and call.softcap is None
+        sums_columns = "linear_weight" in self.gradients or "linear_bias" in self.gradients
+        dtype = self.operand_dtype if rows_sum_to_zero and not sums_columns else call.sum_dtype
         self.dlogits = torch.empty_like(self.logits, dtype=dtype)
 
     def _run_chunk(self, rows: Rows, is_first: bool) -> None:
@@ -270,12 +279,19 @@ class Loop:
         call, gradients = self.call, self.gradients
         if "linear_bias" in gradients:
             gradients["linear_bias"] += sum_to_shape(dlogits, dlogits.shape[1:], call.sum_dtype)
-        dlogits = cast(dlogits, self.operand_dtype)
+        operand = cast(dlogits, self.operand_dtype)
+        targets = torch.where(self.counts[rows], call.index[rows], 0)
         if "input" in gradients:
             dx = x.new_empty(x.shape, dtype=call.sum_dtype)
-            gradients["input"][rows] = _multiply_into(dx, dlogits, call.linear_weight)
+            _multiply_into(dx, operand, call.linear_weight)
+            if self.rounds:
+                exact = None if operand is dlogits else dlogits
+                repair_input_gradient(dx, exact, operand, call.linear_weight[targets])
+            gradients["input"][rows] = dx
         if "linear_weight" in gradients:
-            _multiply_into(gradients["linear_weight"], dlogits.T, x, accumulates=not is_first)
+            _multiply_into(gradients["linear_weight"], operand.T, x, accumulates=not is_first)
+        if self.weight_repair is not None:
+            self.weight_repair.add_chunk(x, dlogits, operand, targets)
 
     def _results(self) -> tuple[Tensor, Tensor, Tensor]:
         given, shape = self.given, self.given.index.shape
