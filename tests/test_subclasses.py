@@ -103,3 +103,17 @@ def test_nested_tensors(layout, name):
     function, parts = (ON_NESTED | ON_JAGGED)[name], [torch.randn(2, 4), torch.randn(3, 4)]
     got = function(torch.nested.nested_tensor(parts, layout=layout))
     assert_close(list(got.unbind()), [function(part) for part in parts])
+
+
+def test_a_function_mode_sees_the_op():
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        y = mx.softmax(torch.zeros(4))
+    assert torch.ops.torch_mxops.softmax.default in seen
+    assert y.tolist() == [0.25] * 4

@@ -29,6 +29,9 @@ try:
     _is_under_torch_func = _C._are_functorch_transforms_active
     # Reaches an op's kernel without passing through its Autograd key again.
     BelowAutograd = _C._AutoDispatchBelowAutograd
+    # Calling an op asks each argument, None included, for a __torch_function__. This does not.
+    _call_boxed = _C._dispatch_call_boxed
+    has_function_mode = _C._is_torch_function_mode_enabled
     # What torch's tracers put in a tensor's place. They record any registered op.
     TRACER_TENSORS = (FakeTensor, FunctionalTensor)
     # A check of a tensor's values that neither waits for the device nor breaks a graph.
@@ -70,7 +73,6 @@ try:
         forward_ad._current_level,
         torch.autograd.graph.Node._sequence_nr,
         torch.ops.aten.mm.default._handle.redispatch_boxed,
-        torch.ops.aten.mm.default._op,
         torch.ops.aten.mm.default._schema,
     )
 except (ImportError, AttributeError) as error:
@@ -86,8 +88,8 @@ def is_transformed() -> bool:
 
 
 def direct_call(op: Any) -> Callable[..., Any]:
-    """The op without the Python frame of its `__call__`."""
-    return op._op
+    """The op, straight into the dispatcher. No __torch_function__ sees the call."""
+    return partial(_call_boxed, op._handle)
 
 
 def arguments_of(op: Any) -> list[Any]:

@@ -25,6 +25,7 @@ from torch_mxops._torch_internals import (
     BelowAutograd,
     arguments_of,
     direct_call,
+    has_function_mode,
     is_transformed,
     jit_tracing_state,
 )
@@ -140,7 +141,7 @@ class Operator(Routed):
                 x = args[position]
                 if type(x) not in PLAIN_TENSORS or x.is_nested:
                     return self._form_for(args)(*args)
-                needs_gradient |= x.requires_grad
+                needs_gradient = needs_gradient or x.requires_grad
         # `_on_autograd_key` again, without the dispatcher: on tiny tensors each Python call shows.
         if is_transformed() or not (x.is_cpu or has_kernels(x)):
             return self.composite(*args)
@@ -192,7 +193,7 @@ def _below_autograd(op: Any) -> AnyFunction:
     def kernel(*args: Any) -> Any:
         try:
             with BelowAutograd():
-                return dispatch(*args)
+                return op(*args) if has_function_mode() else dispatch(*args)
         except Exception as error:
             if promised := with_promised_type(error):
                 raise promised from None

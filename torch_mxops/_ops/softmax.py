@@ -108,14 +108,6 @@ def _from_input_fake(
     return empty_like(x), x.new_empty(shape, dtype=dtype)
 
 
-def _output_is_too_coarse(x: Tensor, kind: int, dtype: torch.dtype | None) -> bool:
-    """Whether a gradient made from the result would miss its bound."""
-    if dtype is not None and dtype != x.dtype:
-        return dtype.itemsize <= x.itemsize
-    # exp turns the rounding of a 16-bit log-probability into a large relative error.
-    return kind == SoftmaxKind.LOG_SOFTMAX and x.itemsize == 2
-
-
 class MxSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -125,16 +117,28 @@ class MxSoftmax(torch.autograd.Function):
         kind: int,
         dtype: torch.dtype | None = None,
         temperature: float = 1.0,
-        *tensor_options: Tensor | None,
+        temperatures: Tensor | None = None,
+        length: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
-        from_input = _output_is_too_coarse(x, kind, dtype)
-        if tensor_options and logits.needs_gradient(temperatures=tensor_options[0]):
+        # Backward starts from x where the result is too coarse for the gradient's bound.
+        from_input = has_underflow = False
+        if temperatures is not None and temperatures.requires_grad:
             from_input = True
-        if x.dtype == torch.float16 and dtype in (None, x.dtype) and not from_input:
-            y, underflow = softmax_with_underflow.kernel(x, dim, kind, temperature, *tensor_options)
+        elif dtype is not None and dtype != x.dtype:
+            from_input = dtype.itemsize <= x.itemsize
+        elif x.itemsize == 2:
+            from_input = kind == SoftmaxKind.LOG_SOFTMAX  # exp would magnify its rounding
+            has_underflow = not from_input and x.dtype == torch.float16
+
+        if has_underflow:
+            y, underflow = softmax_with_underflow.kernel(
+                x, dim, kind, temperature, temperatures, length, mask
+            )
         else:
-            y, underflow = softmax.kernel(x, dim, kind, dtype, temperature, *tensor_options), None
-        ctx.save_for_backward(x if from_input else y, underflow, *tensor_options)
+            y = softmax.kernel(x, dim, kind, dtype, temperature, temperatures, length, mask)
+            underflow = None
+        ctx.save_for_backward(x if from_input else y, underflow, temperatures, length, mask)
         ctx.dim, ctx.kind, ctx.temperature = dim, kind, temperature
         ctx.from_input = from_input
         ctx.dx_dtype = None if dtype is None else x.dtype
@@ -142,17 +146,14 @@ class MxSoftmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        saved, underflow, *tensor_options = ctx.saved_tensors
+        saved, underflow, temperatures, length, mask = ctx.saved_tensors
+        options = ctx.temperature, temperatures, length, mask
         if not ctx.from_input:
-            rest = ctx.temperature, *tensor_options
-            if underflow is not None:
-                rest = *Options(*rest), underflow
-            dx = softmax_backward(dy, saved, ctx.dim, ctx.kind, ctx.dx_dtype, *rest)
+            dx = softmax_backward(dy, saved, ctx.dim, ctx.kind, ctx.dx_dtype, *options, underflow)
             return softmax.input_gradient(dx)
-        temperatures = tensor_options[0] if tensor_options else None
         wants_temperature = logits.needs_gradient(temperatures)
         dx, per_row = softmax_backward_from_input(
-            dy, saved, ctx.dim, ctx.kind, wants_temperature, ctx.temperature, *tensor_options
+            dy, saved, ctx.dim, ctx.kind, wants_temperature, *options
         )
         if temperatures is None or not wants_temperature:
             return softmax.input_gradient(dx)
