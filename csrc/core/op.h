@@ -26,10 +26,13 @@ inline constexpr NewStash kNewStash{};
 inline constexpr Stash kStash{};
 
 enum Effort {
-  kLight,  // waits on memory
-  kHeavy,  // long on arithmetic, so it has time to fetch what comes next
-  kRare,   // seldom runs, so small code matters more than speed
+  kLight,      // waits on memory
+  kHeavy,      // long on arithmetic, so it has time to fetch what comes next
+  kVeryHeavy,  // so long that two vectors at a time keep a processor busy
+  kRare,       // seldom runs, so small code matters more than speed
 };
+
+constexpr bool is_heavy(Effort effort) { return effort == kHeavy || effort == kVeryHeavy; }
 
 // What a pass hands to its function, in order, and where it puts the results.
 template <Effort effort, class... Sources>

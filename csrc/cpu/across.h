@@ -17,9 +17,15 @@ MX_INLINE void sweep(int64_t rows, F visit) {
 // The lines that a sweep walks side by side: few enough for the prefetcher's streams and the
 // cache's ways.
 template <class AReader>
-inline constexpr int kLinesAcross = AReader::kEffort == kRare                              ? 1
-                                    : AReader::kEffort == kLight && AReader::kSources == 1 ? 8
-                                                                                           : 4;
+constexpr int lines_to_reduce() {
+  if (AReader::kEffort == kRare) return 1;
+  if (AReader::kEffort == kVeryHeavy) return 2;
+  return AReader::kEffort == kLight && AReader::kSources == 1 ? 8 : 4;
+}
+template <class AReader>
+constexpr int lines_to_map() {
+  return AReader::kSources == 1 ? 4 : 2;
+}
 
 // Whether a sweep should prefetch the next lines at this block: once for each cache line, if the
 // tiling asks for it.
@@ -56,7 +62,7 @@ MX_NOINLINE void reduce_across(const Window& window, Row* states, const AReader 
     pending[b] = Monoid::neutral();
   });
 
-  constexpr int lines = kLinesAcross<AReader>;
+  constexpr int lines = lines_to_reduce<AReader>();
   constexpr bool rounds = Monoid::kRoundings != kNeverRounds;
   constexpr int sweeps_per_fold =
       Monoid::kRoundings - SweepSum<Monoid, lines>::roundings_for(lines) + 1;
@@ -107,17 +113,18 @@ MX_NOINLINE void map_across(const Window& window, const Row* states, const ARead
                             const AWriter writer, F f) {
   const int64_t rows = window.rows;
   const PrefetchPoints<A, typename AReader::Stored> starts_line(window);
-  in_steps_of<4>(window.size, [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
-    sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
-      if (count > 1 && starts_line(b)) {
-        MX_UNROLL for (int i = 0; i < count; ++i) {
-          reader.template prefetch<1>(line + count + i, at);
-          writer.template prefetch<1>(line + count + i, at);
-        }
-      }
-      map_lines<count>(reader, writer, line, at, states[b], f);
-    });
-  });
+  in_steps_of<lines_to_map<AReader>()>(window.size,
+                                       [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
+                                         sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
+                                           if (count > 1 && starts_line(b)) {
+                                             MX_UNROLL for (int i = 0; i < count; ++i) {
+                                               reader.template prefetch<1>(line + count + i, at);
+                                               writer.template prefetch<1>(line + count + i, at);
+                                             }
+                                           }
+                                           map_lines<count>(reader, writer, line, at, states[b], f);
+                                         });
+                                       });
 }
 
 }  // namespace mxops

@@ -8,7 +8,9 @@ namespace mxops {
 
 // The vectors that a loop takes at a time.
 template <Effort effort>
-inline constexpr int kGroupAlong = effort == kRare ? 1 : 4;
+inline constexpr int kGroupAlong = effort == kRare        ? 1
+                                   : effort == kVeryHeavy ? 2
+                                                          : 4;
 
 // Where a row's whole vectors end, and what is left. That rest is read as one vector that steps
 // back to end with the row.
@@ -74,7 +76,7 @@ MX_NOINLINE void reduce_along(const Window& window, Row* states, AReader reader,
   constexpr int merges = std::countr_zero(unsigned{lanes});
   const bool plain = !rounds || window.full_size <= run - merges * step;
 
-  AReader upcoming = effort == kHeavy ? AReader::at_next_chunk(window) : reader;
+  AReader upcoming = is_heavy(effort) ? AReader::at_next_chunk(window) : reader;
   const RowEnds ends = window.row_ends();
   RowTail<A> tail(ends.size);
   for (int64_t first = 0, rows = window.rows; first < rows; first += lanes, ++states) {
@@ -88,7 +90,7 @@ MX_NOINLINE void reduce_along(const Window& window, Row* states, AReader reader,
       Partial sum = Monoid::neutral();
       int64_t at = 0;
       const auto add_group = [&]() MX_LAMBDA {
-        if constexpr (effort == kHeavy) {
+        if constexpr (is_heavy(effort)) {
           upcoming.template prefetch<group>(0, at);
           writer.template prefetch<group>(0, at);
         }

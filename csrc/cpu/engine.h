@@ -81,7 +81,7 @@ struct CompiledOp {
   template <class T>
   static bool suits(const Problem& problem, const Tiling& tiling) {
     if constexpr (std::is_same_v<T, float>) {
-      return size_of(problem.operand[kFirstInputSlot].dtype) <= sizeof(float);
+      return size_of(problem.operand[kFirstInputSlot].dtype) <= int{sizeof(float)};
     } else {
       // Rows that are transposed into lanes are widened on the way in any case.
       const bool transposes =

@@ -14,13 +14,15 @@ constexpr int64_t kChunkBytes = 32 << 10;    // of a long row
 constexpr int64_t kStreamBytes = 128 << 10;  // a tile that is read once
 constexpr int64_t kMinRunBytes = 256;        // of neighbouring rows, for whole cache lines
 constexpr int64_t kGoodRunBytes = 1024;      // enough for the hardware prefetcher to help
-constexpr int64_t kTinyTile = 96;            // elements
+constexpr int64_t kTinyTile = 40;            // elements
 constexpr int64_t kCacheWays = 8;            // lines a power of two apart that L1 holds at once
 constexpr int64_t kSmallTile = 768;          // elements
 constexpr int64_t kCrowdingBytes = 2048;     // lines this far apart share two of L1's sets
 constexpr int64_t kMaxRereadColumn = 12;  // with more lines, an op's streams overrun the prefetcher
 constexpr int64_t kLongRunBytes = 2048;   // enough for it to do without help
-constexpr int64_t kFollowedLines = 64;    // about as many streams as it follows
+constexpr int64_t kPageBytes = 4096;      // where it stops in any case
+constexpr int64_t kCachedBytes = 24 << 20;  // of a whole problem that stays in the last cache
+constexpr int64_t kFollowedLines = 64;      // about as many streams as it follows
 constexpr int64_t kMaxChunkLines = 2048;
 constexpr int64_t kMaxParts = 32, kMinPartElements = 4096, kMinPartLines = 32;
 constexpr int64_t kTilesPerThread = 8;  // from here, an uneven share no longer shows
@@ -28,6 +30,13 @@ constexpr int64_t kMinParallelWork = 1 << 17;
 
 int longest_axis(const Problem& problem, int begin, int end) {
   return std::max_element(problem.size + begin, problem.size + end) - problem.size;
+}
+
+// Along, in elements. Interleaved rows that are taken apart touch each cache line several times.
+int64_t smallest_tile(const Problem& problem, const OpTraits& op) {
+  if (problem.rows_are_innermost()) return kSmallTile;
+  const bool writes_elements = op.first_row_slot > op.first_output_slot;
+  return writes_elements ? kSmallTile / 4 : kSmallTile / 2;
 }
 
 void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
@@ -46,7 +55,7 @@ void choose_axes(const Problem& problem, const OpTraits& op, Tiling& tiling) {
     if (problem.size[0] < 8) tiling.axis = longest;
   } else if (problem.size[0] >= kShortRow) {
     tiling.along = true;
-    if (rows_innermost && neighbours * problem.size[0] < kSmallTile) tiling.row_axis = widest;
+    if (neighbours * problem.size[0] < smallest_tile(problem, op)) tiling.row_axis = widest;
   } else if (problem.size[widest] < op.width && problem.size[longest] >= kShortRow) {
     tiling.along = true;
     tiling.axis = longest;
@@ -108,14 +117,19 @@ bool is_column_cached(const Problem& problem, const OpTraits& op, const Tiling& 
          (!op.rereads || size <= kMaxRereadColumn);
 }
 
+// How many neighbouring rows are worth reading together. Memory takes longer runs than a cache.
+int64_t wanted_neighbours(const Problem& problem, const OpTraits& op) {
+  const int64_t bytes = problem.row_count * problem.row_size * footprint(problem, op);
+  return (bytes <= kCachedBytes ? kGoodRunBytes : kPageBytes) / op.scalar_bytes;
+}
+
+// Long runs and few merges gain more here than staying in L2 does, so tiles take all the room.
 void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, Tiling& tiling) {
   const int64_t size = std::max<int64_t>(1, problem.size[tiling.axis]);
-  const int64_t rows = ceil_div<int64_t>(problem.size[tiling.row_axis], op.width) * op.width;
-  const int64_t capacity = kTileBytes / op.scalar_bytes;
+  const int64_t rows = round_up<int64_t>(problem.size[tiling.row_axis], op.width);
+  const int64_t capacity = kMaxTileBytes / op.scalar_bytes;
   const int64_t least_rows =
-      std::min(rows, (op.is_heavy ? kMinRunBytes : kGoodRunBytes) / op.scalar_bytes);
-  const bool fits_whole =
-      size * least_rows <= capacity || (op.is_heavy && size * kMinRunBytes <= whole_row_bytes(op));
+      std::min(rows, (op.is_heavy ? kMinRunBytes : kPageBytes) / op.scalar_bytes);
   const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
   if (size < kShortRow && (staged || is_column_cached(problem, op, tiling))) {
     tiling.chunk_size = size;
@@ -124,16 +138,15 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     tiling.tile_rows =
         kRereadBytes /
         (tiling.in_registers ? size * op.scalar_bytes : 2 * size * op.scalar_bytes + op.row_bytes);
-  } else if (op.scans_then_maps && fits_whole) {
+  } else if (op.scans_then_maps && size * least_rows <= capacity) {
     tiling.chunk_size = size;
-    const int64_t wanted = std::max(kRereadBytes / size, kGoodRunBytes) / op.scalar_bytes;
-    tiling.tile_rows = std::min(wanted, std::max(capacity / size, least_rows));
+    const int64_t wanted =
+        std::max(kRereadBytes / size / op.scalar_bytes, wanted_neighbours(problem, op));
+    tiling.tile_rows = std::min(wanted, capacity / size);
   } else {
-    const int64_t run_bytes = op.is_heavy ? kGoodRunBytes : 2 * kLongRunBytes;
-    tiling.tile_rows = std::min({rows, max_rows, op.rereads ? run_bytes / op.scalar_bytes : rows});
-    const int64_t elements =
-        streams(problem, op, tiling) ? kMaxTileBytes / op.scalar_bytes : capacity;
-    tiling.chunk_size = std::min({size, elements / tiling.tile_rows, kMaxChunkLines});
+    const int64_t wanted = op.is_heavy ? kGoodRunBytes / op.scalar_bytes : max_rows;
+    tiling.tile_rows = std::min({rows, max_rows, wanted});
+    tiling.chunk_size = std::min({size, capacity / tiling.tile_rows, kMaxChunkLines});
   }
 }
 
@@ -145,6 +158,7 @@ void balance_rows(const Problem& problem, const OpTraits& op, int threads, Tilin
   if (tiling.parts == 1 && blocks * others < kTilesPerThread * threads) {
     blocks = ceil_div(ceil_div<int64_t>(blocks * others, threads) * threads, others);
   }
+  blocks = std::max(blocks, threads / (others * tiling.parts));
   const int64_t even = ceil_div(rows, blocks);
   tiling.tile_rows = tiling.along && even < op.width ? even : ceil_div(even, unit) * unit;
   tiling.row_blocks = ceil_div(rows, tiling.tile_rows);

@@ -7,7 +7,7 @@ namespace mxops {
 
 // The most that one tile holds in its compute type, which bounds the scratch.
 inline constexpr int64_t kMaxTileBytes = 1 << 20;
-inline constexpr int64_t kRowStateBytes = 48 << 10;
+inline constexpr int64_t kRowStateBytes = 128 << 10;
 inline constexpr int64_t kMaxTileRows = 2048;
 inline constexpr int64_t kShortRow = 32;  // below this, rows may be transposed into lanes
 

@@ -63,7 +63,7 @@ void Window::seek_tile(int64_t tile) {
   }
   rows = std::min(tiling.tile_rows, problem.size[tiling.row_axis] - first);
   tile_ = tile;
-  rows_after_ = problem.size[tiling.row_axis] - first - rows;
+  find_like_tiles(first);
   blocks = (rows + tiling.width - 1) >> std::countr_zero(unsigned(tiling.width));
   last_block_ = tiling.along ? rows : std::max<int64_t>(rows - tiling.width, 0);
   limited_ = problem.has(kLengthSlot);
@@ -105,21 +105,32 @@ void Window::seek_chunk(int64_t chunk) {
   }
 }
 
+void Window::find_like_tiles(int64_t first_row) {
+  const int fastest = problem.reduced;
+  const bool fills_fastest = tiling.row_axis == fastest && tiling.row_blocks == 1;
+  const int axis = fastest + (fills_fastest && fastest + 1 < problem.axes);
+  if (axis != tiling.row_axis) {
+    const int64_t size = problem.size[axis];
+    like_tiles_ = {.axis = axis, .step = 1, .count = size - 1 - tile_ % size};
+  } else {
+    const int64_t rows_after = problem.size[axis] - first_row - rows;
+    like_tiles_ = {.axis = axis, .step = rows, .count = rows_after / tiling.tile_rows};
+  }
+}
+
 void Window::seek_whole_tile(int64_t tile) {
-  const bool is_like_the_last = tile == tile_ + 1 && rows_after_ >= tiling.tile_rows &&
-                                tiling.row_axis == problem.reduced && !limited_;
-  if (!is_like_the_last) {
+  if (tile != tile_ + 1 || like_tiles_.count == 0 || limited_) {
     seek_tile(tile);
     return seek_chunk(0);
   }
   for (int slot = 0, slots = problem.slots(); slot < slots; ++slot) {
-    const int64_t step = rows * problem.stride(slot, tiling.row_axis);
+    const int64_t step = like_tiles_.step * problem.stride(slot, like_tiles_.axis);
     tile_offset_[slot] += step;
     if (slot >= storage_.first_row_slot || !element_bytes_[slot]) continue;
     chunk_[slot].data = static_cast<char*>(chunk_[slot].data) + step * element_bytes_[slot];
   }
   tile_ = tile;
-  rows_after_ -= rows;
+  --like_tiles_.count;
   staged_ = 0;
 }
 
@@ -207,7 +218,11 @@ void Window::fill_past_limits(int slot) const {
     const int64_t stride = output.lane_stride;
     for (int64_t row = 0; row < rows; ++row) {
       Bits* const line = static_cast<Bits*>(output.data) + row * output.line_stride;
-      for (int64_t i = ends(row); i < size; ++i) line[i * stride] = fill;
+      if (stride == 1) {
+        std::fill(line + ends(row), line + size, fill);
+      } else {
+        for (int64_t i = ends(row); i < size; ++i) line[i * stride] = fill;
+      }
     }
   });
 }

@@ -115,6 +115,7 @@ class Window {
   Matrix in_place(int slot) const { return {chunk_[slot].data, chunk_[slot].line_stride}; }
   Matrix staged(int slot) const { return {scratch_ + slot * kBufferBytes, pitch_}; }
 
+  void find_like_tiles(int64_t first_row);
   void trim_to_limits();
   Matrix staged_input(int slot);
   void finish_output(int slot);
@@ -127,7 +128,12 @@ class Window {
   int64_t tile_offset_[kMaxSlots];
   Strided chunk_[kBuffers] = {};
   int64_t last_block_, pitch_;
-  int64_t tile_ = -1, rows_after_ = 0;  // the rows that follow this tile's along tiling.row_axis
+  int64_t tile_ = -1;
+  // The tiles that follow this one and have its shape. Each is `step` further along `axis`.
+  struct {
+    int axis;
+    int64_t step, count;
+  } like_tiles_{};
   uint32_t contiguous_;   // slots whose tensors have the loops' type and contiguous lanes
   uint32_t addressable_;  // the same, if this chunk fills a vector
   uint32_t staged_;       // slots whose buffer holds this chunk

@@ -56,14 +56,12 @@ struct DistributionPair {
   MX_INLINE AgainstMixture against_mixture(V x, V y, MixtureWeights<A> weights) const {
     const V in_p = p(x), in_q = q(y);
     const V log_ratio = (exponent.finite_z(x) - of_q().finite_z(y)) + log_sum_ratio;
-    const auto p_leads = in_p > in_q;
-    const V weight = p_leads ? splat<V>(weights.p) : splat<V>(weights.q);
-    const V tiny = splat<V>(kTwoTo<A, 1 - kExponentBias<A>>);
-    const V high = larger(tiny, p_leads ? in_p : in_q), low = p_leads ? in_q : in_p;
-    const V log_m_over_high =
-        logarithm(larger(tiny, fused_multiply_add(weight, high - low, low) / high));
-    return {in_p, in_q, (p_leads ? V{} : log_ratio) - log_m_over_high,
-            -((p_leads ? log_ratio : V{}) + log_m_over_high)};
+    const V tiny = splat<V>(kTwoTo<A, 2 - kExponentBias<A>>);
+    const V high = larger(tiny, larger(in_p, in_q));
+    const V m = fused_multiply_add(in_p, splat<V>(weights.p), in_q * weights.q);
+    const V log_m_over_high = log_of_quotient(in_p == in_q ? high : larger(tiny, m), high);
+    const V p_lead = larger(V{}, log_ratio);
+    return {in_p, in_q, (log_ratio - p_lead) - log_m_over_high, -(p_lead + log_m_over_high)};
   }
 };
 

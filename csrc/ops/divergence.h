@@ -54,7 +54,7 @@ struct KlDivergence : Op<A>, KlDivergenceOperands {
       row.q.exponent.set_maxval(maxval);
     });
     tile.reduce(
-        SumsWithin<kSumAccuracy, V, 3>{}, reads<kHeavy>(kP, kQ),
+        SumsWithin<kSumAccuracy, V, 3>{}, reads<kVeryHeavy>(kP, kQ),
         [](auto& sums, const auto& row, V x, V y) MX_LAMBDA {
           auto& [p_sum, q_sum, moment] = sums.item;
           const Exponent<V> of_q = row.exponent.with_shift(row.q.exponent.shift);
@@ -97,11 +97,10 @@ struct KlDivergence : Op<A>, KlDivergenceOperands {
     const auto store = [&](NormalizerPlane plane, auto value) {
       tile.store(kNormalizers, value, int(plane));
     };
-    constexpr A unlifted = OnlineSoftmax<V>::kUnlifted;
     store(NormalizerPlane::kPMaxval, [](auto& row) { return row.maxval; });
     store(NormalizerPlane::kQMaxval, [](auto& row) { return row.q.maxval; });
-    store(NormalizerPlane::kPSum, [](auto& row) { return row.sum.value() * unlifted; });
-    store(NormalizerPlane::kQSum, [](auto& row) { return row.q.sum.value() * unlifted; });
+    store(NormalizerPlane::kPSum, [](auto& row) { return row.sum.value() * row.kUnlifted; });
+    store(NormalizerPlane::kQSum, [](auto& row) { return row.q.sum.value() * row.kUnlifted; });
     store(NormalizerPlane::kIsEmpty, [](auto& row) { return is_empty(row) ? splat<V>(1) : V{}; });
     tile.store(kCenters, [](auto& row) { return mean_difference(row); }, int(CenterPlane::kP));
     tile.store(kCenters, [](auto&) { return V{}; }, int(CenterPlane::kQ));
@@ -195,7 +194,7 @@ struct JsDivergence : Op<A>, JsDivergenceOperands {
   MX_INLINE void scan(Tile& tile) const {
     using V = typename Tile::V;
     tile.reduce(
-        SumsWithin<kDivergenceAccuracy, V, 2>{}, reads<kHeavy>(kP, kQ),
+        SumsWithin<kDivergenceAccuracy, V, 2>{}, reads<kVeryHeavy>(kP, kQ),
         [weights = settings.weights](auto& sums, const auto& row, V x, V y) MX_LAMBDA {
           const auto at = row.against_mixture(x, y, weights);
           sums(0) = fused_multiply_add(at.p, at.log_p_over_m, sums(0));

@@ -81,7 +81,7 @@ struct DivergenceGrad : Op<A>, DivergenceGradOperands {
   MX_INLINE void map(Tile& tile) const {
     using V = typename Tile::V;
     const auto write = [&](auto output) {
-      tile.map(reads<kHeavy>(kP, kQ), writes(output),
+      tile.map(reads<kVeryHeavy>(kP, kQ), writes(output),
                [weights = settings.weights](const auto& row, V x, V y) MX_LAMBDA {
                  const Slopes<V> dz = slopes(row, x, y, weights);
                  const V wanted = decltype(output)::kSlot == kDp.kSlot ? dz.p : dz.q;

@@ -65,7 +65,7 @@ template <class V>
 struct WatchedProduct {
   V product, least;
 
-  MX_INLINE void multiply(V factor) {
+  MX_INLINE void operator*=(V factor) {
     product *= factor;
     least = magnitude(product) < least ? magnitude(product) : least;
   }
@@ -82,8 +82,24 @@ struct WatchedProducts : Exact<WatchedProducts<V>, WatchedProduct<V>> {
   static MX_INLINE Partial neutral() { return {splat<V>(1), splat<V>(1)}; }
   static MX_INLINE Partial combine(Partial a, const Partial& b) {
     a.least = a.least < b.least ? a.least : b.least;
-    a.multiply(b.product);
+    a *= b.product;
     return a;
+  }
+};
+
+// Four floats cannot leave a double's range, so only the product of two such runs needs watching.
+template <class V>
+struct WatchedFloatProducts {
+  using Partial = V;
+  using Total = WatchedProduct<V>;
+  static constexpr int kRoundings = 3;
+
+  static MX_INLINE V neutral() { return splat<V>(1); }
+  static MX_INLINE V combine(V a, V b) { return a * b; }
+  static MX_INLINE Total total_of(V partial) { return {partial, magnitude(partial)}; }
+  static MX_INLINE void fold(Total& total, V partial) { merge(total, total_of(partial)); }
+  static MX_INLINE void merge(Total& total, const Total& other) {
+    WatchedProducts<V>::merge(total, other);
   }
 };
 
@@ -112,9 +128,10 @@ struct ProductBase : Op<double> {
   MX_INLINE void scan_factors(Tile& tile, Input input) const {
     using V = typename Tile::V;
     // The quick way first. A mantissa of 0 marks the rows that it fails.
+    using Quick = std::conditional_t<std::is_same_v<typename Tile::Input, float>,
+                                     WatchedFloatProducts<V>, WatchedProducts<V>>;
     tile.reduce(
-        WatchedProducts<V>{}, reads(input),
-        [](WatchedProduct<V>& partial, const auto&, V x) MX_LAMBDA { partial.multiply(x); },
+        Quick{}, reads(input), [](auto& partial, const auto&, V x) MX_LAMBDA { partial *= x; },
         [](auto& row, WatchedProduct<V> total) {
           row = Factor<V>::of(total.stayed_in_range() ? total.product : V{});
         });

@@ -179,9 +179,9 @@ struct TokenGrad : Op<A>, TokenGradOperands<shares> {
     using V = typename Tile::V;
     // A share is subtracted from p, so its rounding can show even in 16 bits.
     constexpr bool is_coarse = kIs16BitFloat<typename Tile::Output> && !kHasShares;
-    constexpr Accuracy accuracy = is_coarse ? Accuracy::k16Bit : Accuracy::k32Eps;
     tile.map(reads_with_shares<kHeavy, shares, Operands>(), writes(kDx),
              [](const auto& row, V x, auto... w) MX_LAMBDA {
+               constexpr Accuracy accuracy = is_coarse ? Accuracy::k16Bit : Accuracy::k32Eps;
                return dz<accuracy, kHasLinear>(row, x, w...) * row.exponent.slope();
              });
   }
