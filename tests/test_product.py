@@ -73,3 +73,12 @@ def test_infinity_and_nan():
     x = torch.tensor([[-math.inf, 2], [math.inf, 0], [math.nan, 2], [math.nan, math.nan]])
     oracle.assert_within(nd.prod(x, 1), np.array([-math.inf, *[math.nan] * 3]), 0)
     oracle.assert_within(nd.nanprod(x, 1), np.array([-math.inf, math.nan, 2, 1]), 0)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_run_of_factors_may_underflow_on_its_own(dim):
+    """Each eight small ones multiply to a float64 subnormal, which the others would bring back."""
+    values = [2.0**120] * 8 + [1.1 * 2.0**-133] * 8 + [2.0**13] * 8 + [1.0] * 8
+    x = oracle.along(torch.tensor([values] * 16), dim)
+    want = math.prod(map(Fraction, x.select(1 - dim, 0).tolist()))
+    oracle.assert_relative(nd.prod(x, dim), np.full(16, float(want)), 1)
