@@ -392,3 +392,27 @@ def test_empty_and_scalar():
 def test_many_axes():
     x = torch.rand([2] * 14).permute(*range(0, 14, 2), *range(1, 14, 2))
     check_sums(x, tuple(range(0, 14, 3)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [4, 256, 4096])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_norms_gradient_where_its_slope_leaves_the_range(dtype, size, dim):
+    """dy / norm overflows in the first row, and underflows in the second."""
+    values = torch.tensor([2.0**-36, 2.0**32, 1.0] * 6)
+    dy = torch.tensor([2.0**120, 2.0**-118, 3.0] * 6, dtype=dtype)
+    x = oracle.along(values[:, None].repeat(1, size).to(dtype), dim).requires_grad_()
+    mx.norm(x, dim=dim).backward(dy)
+    assert torch.equal(x.grad, (dy / size**0.5).unsqueeze(dim).expand_as(x))
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 50, 3, 16), (3, 50, 8, 21), (3, 40, 36, 2), (2, 5, 64, 5), (2, 300, 3, 7)]
+)
+def test_many_small_tiles_between_gaps(shape):
+    """The walk from tile to tile must stop at the end of each axis."""
+    x = torch.randint(-99, 99, [size + 1 for size in shape])[:-1, :-1, :-1, :-1]
+    assert torch.equal(mx.sum(x, 2), x.sum(2))
+    x = torch.randn([size + 1 for size in shape])[:-1, :-1, :-1, :-1]
+    assert torch.equal(mx.argmax(x, 2), x.argmax(2))
+    torch.testing.assert_close(mx.softmax(x, 2), x.double().softmax(2).float())

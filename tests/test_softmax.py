@@ -314,3 +314,25 @@ def test_operands_laid_out_the_other_way_give_the_same_bits(shape):
         y = mx.softmax(x, mask=arrange(mask))
         results.append((y, *torch.autograd.grad(y, x, arrange(g))))
     assert all(map(torch.equal, *results))
+
+
+@each_function
+@pytest.mark.parametrize("size", [24, 200, 5000])
+def test_a_huge_neighbour_leaves_a_rows_gradient_as_it_is(function, size):
+    """Rows that need rescaling take their whole tile or warp through another formula."""
+    x, g = torch.randn(9, size).to(BF16).requires_grad_(), torch.randn(9, size).to(BF16)
+    g[3] *= 2.0**-120
+    y = function(x)
+    (alone,) = torch.autograd.grad(y, x, g, retain_graph=True)
+    g[4] *= 2.0**100
+    (beside,) = torch.autograd.grad(y, x, g)
+    assert alone[:4].any(1).all() and torch.equal(alone[:4], beside[:4])
+    assert torch.equal(alone[4] * 2.0**100, beside[4])
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name)
+def test_incoming_gradients_whose_difference_overflows(dtype):
+    x = torch.tensor([[2.0, 0.0]] * 3, dtype=dtype, requires_grad=True)
+    g = torch.tensor([[3e38, -3e38]] * 3, dtype=dtype)
+    mx.softmax(x).backward(g)
+    check_gradient(mx.softmax, x, g, truth_of(mx.softmax, x, 1))

@@ -24,6 +24,7 @@ constexpr int lines_to_reduce() {
 }
 template <class AReader>
 constexpr int lines_to_map() {
+  if (AReader::kEffort == kRare) return 1;
   return AReader::kSources == 1 ? 4 : 2;
 }
 

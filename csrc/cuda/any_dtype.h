@@ -50,9 +50,14 @@ MX_DEVICE void with_encoder(DType dtype, F f) {
   f([](A value) { return uint64_t(int64_t(value)); });
 }
 
+// A thread's few row operands can cost as much as its elements, so the usual dtypes come first.
 template <class A>
 MX_DEVICE A read_one(const char* address, DType dtype) {
   if (dtype == kDType<A>) return load_global<A>(address);
+  if (std::is_same_v<A, float> && is_16_bit_float(dtype)) {
+    const uint32_t bits = load_global<uint16_t>(address);
+    return dtype == DType::kHalf ? half_of_pair(bits, false) : bits_as<float>(bits << 16);
+  }
   uint64_t bits;
   A value;
   visit_width(dtype, [&]<class Bits>(Bits) MX_LAMBDA { bits = load_global<Bits>(address); });
@@ -62,6 +67,13 @@ MX_DEVICE A read_one(const char* address, DType dtype) {
 
 template <class A>
 MX_DEVICE void write_one(char* address, DType dtype, A value) {
+  if (dtype == kDType<A>) return void(*reinterpret_cast<A*>(address) = value);
+  if (std::is_same_v<A, float> && is_16_bit_float(dtype)) {
+    const bool is_half = dtype == DType::kHalf;
+    *reinterpret_cast<uint16_t*>(address) =
+        is_half ? round_pair(Half{}, value, 0) : round_pair(BFloat16{}, value, 0);
+    return;
+  }
   uint64_t bits;
   with_encoder<A>(dtype, [&](auto encode) MX_LAMBDA { bits = encode(value); });
   visit_width(dtype, [&]<class Bits>(Bits) MX_LAMBDA { *reinterpret_cast<Bits*>(address) = bits; });

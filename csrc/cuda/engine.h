@@ -113,23 +113,23 @@ class Engine {
   template <class Fragment>
   Schedule stream() const {
     using Kernel = StreamKernel<AnOp, Fragment>;
-    using Row = typename Kernel::Row;
     const bool by_row_alone = kHasMap<AnOp> && op_.scans() && problem_.rows_are_innermost();
     const LaunchPlan plan = plan_stream(plan_pieces(problem_, kSlots, Fragment::kShape),
                                         Fragment::kShape, by_row_alone);
     Kernel kernel{op_, Fragment::describe(problem_, plan)};
-    if (plan.parts == 1 || !op_.scans()) {
+    if (!Kernel::kSavesChunks && (plan.parts == 1 || !op_.scans())) {
       launch(kernel, plan);
       return Schedule::kInChunks;
     }
 
+    const int64_t states = Kernel::states_in_row(plan);
     const std::shared_ptr<void> scratch =
-        device_scratch(problem_.row_count * plan.parts * sizeof(Row));
-    kernel.states = static_cast<Row*>(scratch.get());
+        device_scratch(problem_.row_count * states * sizeof(SavedState<AnOp>));
+    kernel.states = static_cast<SavedState<AnOp>*>(scratch.get());
     kernel.phase = Phase::kScan;
     launch(kernel, plan);
-    const LaunchPlan combine = plan_combine(problem_, plan.parts);
-    launch(CombineKernel<AnOp>{op_, {problem_, combine}, kernel.states, int(plan.parts)}, combine);
+    const LaunchPlan combine = plan_combine(problem_, states);
+    launch(CombineKernel<AnOp>{op_, {problem_, combine}, kernel.states, int(states)}, combine);
     kernel.phase = Phase::kMap;
     if (kHasMap<AnOp>) launch(kernel, plan);
     return Schedule::kInChunks;

@@ -1,6 +1,7 @@
 // The three kernels that run an op's steps.
 #pragma once
 
+#include "cuda/saved_state.h"
 #include "cuda/tile.h"
 
 namespace mxops {
@@ -110,11 +111,19 @@ struct StreamKernel {
   using Index = typename Fragment::AGeometry::Index;
   using Row = typename AnOp::template Row<typename AnOp::Scalar>;
   using ATeam = Team<kWalk, false>;
+  // A warp that merges has every lane do the same work, and merging exponentials is a lot of it.
+  // So such an op saves each chunk's state, for CombineKernel to merge with a thread to each.
+  static constexpr bool kSavesChunks =
+      kWalk == Walk::kLongRows && AnOp::kEffort == kHeavy && !kHasMap<AnOp>;
+
+  static int64_t states_in_row(const LaunchPlan& plan) {
+    return kSavesChunks ? plan.chunks : plan.parts;
+  }
 
   AnOp op;
   typename Fragment::AGeometry geometry;
   Phase phase = Phase::kAll;
-  Row* states = nullptr;  // [row][part]. Combining leaves the finished state in part 0.
+  SavedState<AnOp>* states = nullptr;  // by row. Combining leaves the finished state in its first.
 
   static int shared_bytes(const LaunchPlan& plan) {
     return plan.block_warps() * Fragment::kStagingBytes;
@@ -143,13 +152,22 @@ struct StreamKernel {
         use(chunk);
       }
     };
-    const auto row_states = [&]() MX_LAMBDA {
-      return states + int64_t{seat.row} * geometry.parts.value;
+    const auto saved = [&](Index number) MX_LAMBDA -> SavedState<AnOp>& {
+      const Index in_row = kSavesChunks ? geometry.chunks : geometry.parts.value;
+      return states[int64_t{seat.row} * in_row + number];
+    };
+    const auto save = [&](Index number) MX_LAMBDA {
+      if (seat.exists && seat.lane == 0) saved(number).store(tile.row);
     };
 
     op.begin(tile);
-    if (kHasMap<AnOp> && phase == Phase::kMap) {
-      tile.row = *row_states();
+    if constexpr (kSavesChunks) {
+      each_chunk([&](Index chunk) MX_LAMBDA {
+        op.scan(tile);
+        save(chunk);
+      });
+    } else if (kHasMap<AnOp> && phase == Phase::kMap) {
+      tile.row = saved(0).load();
     } else {
       if (op.scans()) {
         each_chunk([&](Index chunk) MX_LAMBDA {
@@ -158,10 +176,7 @@ struct StreamKernel {
           if (chunk != first) op.merge(tile.row, earlier);
         });
       }
-      if (phase == Phase::kScan) {
-        if (seat.exists && seat.lane == 0) row_states()[seat.part] = tile.row;
-        return;
-      }
+      if (phase == Phase::kScan) return save(seat.part);
       op.finish(tile);
     }
     if constexpr (kHasMap<AnOp>) each_chunk([&](Index) MX_LAMBDA { op.map(tile); });
@@ -178,7 +193,7 @@ struct CombineKernel {
 
   AnOp op;
   AGeometry geometry;
-  Row* states;
+  SavedState<AnOp>* states;
   int parts;
 
   static int shared_bytes(const LaunchPlan& plan) { return ATeam::shared_bytes(plan.team); }
@@ -191,18 +206,18 @@ struct CombineKernel {
       op.merge(a, b);
       return a;
     };
-    Row* const row_states = states + seat.row * parts;
+    SavedState<AnOp>* const row_states = states + seat.row * parts;
     const int threads = geometry.team.lanes * geometry.team.warps;
     const int first = seat.part * kWarp + seat.lane;
     RowTile<AnOp, AGeometry> tile(geometry, seat);
-    tile.row = row_states[first];
+    tile.row = row_states[first].load();
     MX_KEEP_ROLLED for (int part = first + threads; part < parts; part += threads) {
-      tile.row = merge(tile.row, row_states[part]);
+      tile.row = merge(tile.row, row_states[part].load());
     }
     tile.row = ATeam(geometry.team, warp, seat.part, shared).merge(tile.row, tile.row, merge);
     op.finish(tile);
     sync_warp();  // a shadow reads the last row's states too
-    if (kHasMap<AnOp> && seat.exists && first == 0) row_states[0] = tile.row;
+    if (kHasMap<AnOp> && seat.exists && first == 0) row_states[0].store(tile.row);
   }
 };
 

@@ -29,6 +29,14 @@ struct GpuInstructions {
   // Clamps to [0, 1], and makes NaN 0. It is free after an arithmetic instruction.
   static MX_INLINE float saturate(float x) { return __saturatef(x); }
 
+  // Three instructions. From `?:`, the compiler makes seven.
+  static MX_INLINE void count_or_add(float a, float b, int32_t& count, float& sum, float term) {
+    asm("{ .reg .pred same; setp.eq.f32 same, %2, %3;"
+        "  @same add.s32 %0, %0, 1; @!same add.rn.f32 %1, %1, %4; }"
+        : "+r"(count), "+f"(sum)
+        : "f"(a), "f"(b), "f"(term));
+  }
+
   static MX_INLINE float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -49,6 +57,7 @@ struct GpuInstructions {
   static float reciprocal(float x);
   static float product_rounded_up(float a, float b);
   static float saturate(float x);
+  static void count_or_add(float a, float b, int32_t& count, float& sum, float term);
   static float max_or_nan(float a, float b);
 };
 

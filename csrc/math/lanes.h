@@ -97,10 +97,35 @@ MX_INLINE V larger(V a, V b) {
   return Lanes<V>::max(a, b);
 }
 
+// `floor` where v is NaN.
+template <class V>
+MX_INLINE V number_at_least(V v, V floor) {
+  if constexpr (OnGpu<V>) return std::fmax(v, floor);
+  return v > floor ? v : floor;
+}
+
 template <class V>
 MX_INLINE V larger_or_nan(V a, V b) {
   if constexpr (OnGpu<V>) return GpuInstructions::max_or_nan(a, b);
   return Lanes<V>::max_or_nan(a, b);
+}
+
+// For v from 0 up; a NaN gives anything. On a GPU it costs nothing after a multiplication.
+template <class V>
+MX_INLINE V at_most_one(V v) {
+  if constexpr (OnGpu<V>) return GpuInstructions::saturate(v);
+  return splat<V>(1) < v ? splat<V>(1) : v;
+}
+
+// Adds 1 to `count` where a equals b, and `term` to `sum` elsewhere.
+template <class V>
+MX_INLINE void count_or_add(V a, V b, IntOf<V>& count, V& sum, V term) {
+  if constexpr (OnGpu<V>) {
+    GpuInstructions::count_or_add(a, b, count, sum, term);
+  } else {
+    count += a == b ? splat<IntOf<V>>(1) : IntOf<V>{};
+    sum += a == b ? V{} : term;
+  }
 }
 
 template <class V>

@@ -62,9 +62,9 @@ struct KlDivergence : Op<A>, KlDivergenceOperands {
           const V difference = row.exponent.gap(x) - of_q.gap(y);
           p_sum += e;
           q_sum += of_q.template exp<kDivergenceAccuracy, kLift>(y);
-          // Where x is -inf, e is 0 and the difference is -inf or NaN.
-          const V lowest = splat<V>(-kLargest<A>);
-          moment = fused_multiply_add(e, difference > lowest ? difference : lowest, moment);
+          // Below this, e is 0. Where x is -inf, so is the difference, or it is NaN.
+          const V lowest = row.exponent.from_log2 * (2 * kVanishingExponent<A, kLift>);
+          moment = fused_multiply_add(e, number_at_least(difference, lowest), moment);
         },
         [](auto& row, auto totals) {
           row.sum = totals(0);

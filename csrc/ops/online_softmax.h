@@ -118,9 +118,8 @@ MX_INLINE void scan_exponentials_below_maxval(Tile& tile, Input logits, Wanted w
   using A = ScalarOf<V>;
   const auto add_any = [wanted](auto& partial, const auto& row, V x, auto&... stash) MX_LAMBDA {
     const V counted_gap = wanted(row) ? V{} : splat<V>(kNaN<A>);
-    const auto is_maximum = row.exponent.gap(x) == counted_gap;
-    partial.sums(0) += is_maximum ? V{} : row.template lifted_exp<accuracy>(x);
-    partial.count += is_maximum ? splat<IntOf<V>>(1) : IntOf<V>{};
+    const V e = row.template lifted_exp<accuracy>(x);
+    count_or_add(row.exponent.gap(x), counted_gap, partial.count, partial.sums(0), e);
     ((stash = row.exponent.gap(x)), ...);
   };
   const auto add_lower = [](auto& partial, const auto& row, V x, auto&... stash) MX_LAMBDA {

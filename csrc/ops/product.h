@@ -67,7 +67,7 @@ struct WatchedProduct {
 
   MX_INLINE void operator*=(V factor) {
     product *= factor;
-    least = magnitude(product) < least ? magnitude(product) : least;
+    least = least < magnitude(product) ? least : magnitude(product);
   }
 
   // Overflow and NaN last to the end, but a subnormal may grow again, with its digits lost.

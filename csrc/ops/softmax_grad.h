@@ -21,10 +21,9 @@ struct GradientFormula {
 
   // `scaled_center` is the center of dy * sums.scale.
   MX_INLINE void set(V scaled_center, const RangedSum<V, 1>& sums, V slope) {
-    const V room = sums.scale == A(1) ? splat<V>(kLog ? 1 : 0.5) : splat<V>(1);
-    dy_scale = sums.scale * room;
-    center = scaled_center * room;
-    factor = slope * sums.inverse_scale() * (A(3) - (room + room));  // the last is 1 / room
+    dy_scale = sums.scale;
+    center = scaled_center;
+    factor = slope * sums.inverse_scale();
   }
 
   MX_INLINE V scaled_dz(V p, V dy) const {
@@ -33,7 +32,30 @@ struct GradientFormula {
   }
 
   MX_INLINE V dx(V p, V dy) const { return scaled_dz(p, dy) * factor; }
+
+  // With no temperature and no huge dy, plain_dx gives the same bits in fewer instructions.
+  MX_INLINE auto is_scaled() const { return (dy_scale != A(1)) | (factor != A(1)); }
+  MX_INLINE V plain_dx(V p, V dy) const {
+    return kLog ? fused_multiply_add(p, -center, dy) : (dy - center) * p;
+  }
 };
+
+// Writes row.formula's dx, from p_of(row, the first source) and dy. Wider types wait on memory, so
+// only 16-bit ones get a second loop for the plain formula.
+template <class Tile, class Sources, class Output, class Probability>
+MX_INLINE void map_gradient(Tile& tile, Sources sources, Output dx, Probability p_of) {
+  using V = typename Tile::V;
+  if constexpr (kIs16BitFloat<typename Tile::Input>) {
+    if (!tile.any([](auto& row) { return row.formula.is_scaled(); })) {
+      return tile.map(sources, writes(dx), [p_of](const auto& row, V source, V dy) MX_LAMBDA {
+        return row.formula.plain_dx(p_of(row, source), dy);
+      });
+    }
+  }
+  tile.map(sources, writes(dx), [p_of](const auto& row, V source, V dy) MX_LAMBDA {
+    return row.formula.dx(p_of(row, source), dy);
+  });
+}
 
 template <bool kLog>
 struct SoftmaxGradOperands {
@@ -76,11 +98,6 @@ struct SoftmaxGrad : Op<A>, SoftmaxGradOperands<kLog> {
   }
 
   template <class Tile>
-  MX_INLINE void begin(Tile& tile) const {
-    temperature.begin(tile, kTemperatures);
-  }
-
-  template <class Tile>
   MX_INLINE void scan(Tile& tile) const {
     using V = typename Tile::V;
     using Input = typename Tile::Input;
@@ -116,10 +133,11 @@ struct SoftmaxGrad : Op<A>, SoftmaxGradOperands<kLog> {
   template <class Tile>
   MX_INLINE void finish(Tile& tile) const {
     using V = typename Tile::V;
+    temperature.begin(tile, kTemperatures);  // not sooner: on a GPU it would hold registers
     if (!kLog && tile.has(kUnderflow)) {
       // Which elements lost this weight is not known, so it stands at the mean of dy.
       tile.load(kUnderflow, [](auto& row, V lost) {
-        const V mean = row.dy_sum / row.dy_count;
+        const V mean = rough_quotient(row.dy_sum, row.dy_count);
         const auto counts = is_finite(lost) & is_finite(mean);
         row.weight.low += counts ? lost : V{};
         row.ranged.sum.low += counts ? lost * mean * row.ranged.scale : V{};
@@ -127,7 +145,8 @@ struct SoftmaxGrad : Op<A>, SoftmaxGradOperands<kLog> {
     }
     tile.each([](auto& row) {
       const V weight = row.weight.high + row.weight.low;
-      const V center = weight == A(0) && !kLog ? V{} : row.ranged.sum.value() / weight;
+      const V center =
+          weight == A(0) && !kLog ? V{} : rough_quotient(row.ranged.sum.value(), weight);
       row.formula.set(center, row.ranged, row.exponent.slope());
     });
   }
@@ -137,12 +156,12 @@ struct SoftmaxGrad : Op<A>, SoftmaxGradOperands<kLog> {
     using V = typename Tile::V;
     if constexpr (kLog) {
       if (tile.keeps_stash()) {
-        return tile.map(reads(kStash, kDy), writes(kDx),
-                        [](const auto& row, V w, V dy) MX_LAMBDA { return row.formula.dx(w, dy); });
+        return map_gradient(tile, reads(kStash, kDy), kDx,
+                            [](const auto&, V w) MX_LAMBDA { return w; });
       }
     }
-    tile.map(reads<kLog ? kHeavy : kLight>(kY, kDy), writes(kDx),
-             [](const auto& row, V y, V dy) MX_LAMBDA { return row.formula.dx(weight_of(y), dy); });
+    map_gradient(tile, reads<kEffort>(kY, kDy), kDx,
+                 [](const auto&, V y) MX_LAMBDA { return weight_of(y); });
   }
 
  private:
@@ -202,7 +221,7 @@ struct SoftmaxGradFromInput : Op<A>, SoftmaxGradFromInputOperands {
     MX_INLINE V weight_of(V x) const {
       return this->exponent.template exp<kAccuracy, kWeightLift<kLog>>(x);
     }
-    MX_INLINE V dx(V w, V dy) const { return formula.dx(kLog ? w : w * normalizer, dy); }
+    MX_INLINE V p_of(V w) const { return kLog ? w : w * normalizer; }
   };
 
   template <class Tile>
@@ -246,7 +265,7 @@ struct SoftmaxGradFromInput : Op<A>, SoftmaxGradFromInputOperands {
   template <class Tile>
   MX_INLINE void finish(Tile& tile) const {
     tile.each([](auto& row) {
-      row.normalizer = A(1) / (row.sum.high + row.sum.low);
+      row.normalizer = rough_quotient(splat<typename Tile::V>(1), row.sum.high + row.sum.low);
       row.formula.set(row.ranged.sum.value() * row.normalizer, row.ranged, row.exponent.slope());
     });
     if (!tile.has(kStats)) return;
@@ -261,11 +280,11 @@ struct SoftmaxGradFromInput : Op<A>, SoftmaxGradFromInputOperands {
   MX_INLINE void map(Tile& tile) const {
     using V = typename Tile::V;
     if (tile.keeps_stash()) {
-      tile.map(reads(kStash, kDy), writes(kDx),
-               [](const auto& row, V w, V dy) MX_LAMBDA { return row.dx(w, dy); });
+      map_gradient(tile, reads(kStash, kDy), kDx,
+                   [](const auto& row, V w) MX_LAMBDA { return row.p_of(w); });
     } else {
-      tile.map(reads<kHeavy>(kX, kDy), writes(kDx),
-               [](const auto& row, V x, V dy) MX_LAMBDA { return row.dx(row.weight_of(x), dy); });
+      map_gradient(tile, reads<kHeavy>(kX, kDy), kDx,
+                   [](const auto& row, V x) MX_LAMBDA { return row.p_of(row.weight_of(x)); });
     }
   }
 };

@@ -106,6 +106,14 @@ struct NormGrad : Op<A>, NormGradOperands {
   struct Row {
     RangedSum<V, 2> ranged;
     V dy, inverse_norm;
+    V slope;  // their product
+
+    // Whether dy / norm has left the normal range, so that x must take its factors one by one.
+    MX_INLINE auto needs_steps() const {
+      const V size = magnitude(slope);
+      const auto is_normal = (size >= kTwoTo<A, 1 - kExponentBias<A>>)&(size <= kLargest<A>);
+      return (ranged.scale != A(1)) | ((is_normal | (dy == A(0))) == 0);
+    }
   };
 
   MX_INLINE bool scans() const { return kind == SumKind::kNorm2; }
@@ -128,20 +136,24 @@ struct NormGrad : Op<A>, NormGradOperands {
     tile.each([](auto& row) {
       const V norm = Lanes<V>::sqrt(row.ranged.sum.value());
       row.inverse_norm = norm == A(0) ? V{} : A(1) / norm;
+      row.slope = row.dy * row.inverse_norm;
     });
   }
 
   template <class Tile>
   MX_INLINE void map(Tile& tile) const {
     using V = typename Tile::V;
-    if (kind == SumKind::kNorm2) {
-      tile.map(reads(kX), writes(kDx), [](const auto& row, V x) MX_LAMBDA {
-        return x * row.ranged.scale * row.inverse_norm * row.dy;
-      });
-    } else {
+    if (kind != SumKind::kNorm2) {
       tile.map(reads(kX), writes(kDx), [](const auto& row, V x) MX_LAMBDA {
         return magnitude(x) > A(0) ? times_sign_of(row.dy, x) : V{};
       });
+    } else if (tile.any([](auto& row) { return row.needs_steps(); })) {
+      tile.map(reads<kRare>(kX), writes(kDx), [](const auto& row, V x) MX_LAMBDA {
+        return row.needs_steps() ? x * row.ranged.scale * row.inverse_norm * row.dy : x * row.slope;
+      });
+    } else {
+      tile.map(reads(kX), writes(kDx),
+               [](const auto& row, V x) MX_LAMBDA { return x * row.slope; });
     }
   }
 };

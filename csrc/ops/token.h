@@ -117,6 +117,9 @@ struct Token : Op<A>, TokenOperands<shares> {
   }
 
  private:
+  // exp(-kDepth) is 0. -z is summed in this unit and cut off there, so that -inf adds nothing.
+  static constexpr A kDepth = kExponentBias<A> + 1;
+
   template <class Tile>
   static MX_INLINE void scan_entropy(Tile& tile) {
     using V = typename Tile::V;
@@ -126,12 +129,14 @@ struct Token : Op<A>, TokenOperands<shares> {
           auto& [sum, moment] = sums.item;
           const V e = row.template lifted_exp<kAccuracy>(x);
           sum += e;
-          moment = fused_multiply_add(e, row.exponent.finite_z(x), moment);
+          const V depth = row.exponent.gap(x) * (row.exponent.to_z * (-1 / kDepth));
+          moment = fused_multiply_add(e, at_most_one(depth), moment);
         },
         [](auto& row, auto totals) {
           row.sum = totals(0);
           row.maxima = V{};
           row.moment = totals(1);
+          row.moment.multiply(splat<V>(-kDepth));
         });
     // A row of -inf has no entropy (NaN); a row with nothing in it has entropy 0.
     if (tile.any([](auto& row) { return row.sum.high == A(0); })) {
@@ -148,7 +153,8 @@ struct Token : Op<A>, TokenOperands<shares> {
             auto& sums, const auto& row, V x, auto... factors) MX_LAMBDA {
           auto& [moment, spread] = sums.item;
           const V share = share_of(splat<V>(target_share), splat<V>(class_share), factors...);
-          moment = fused_multiply_add(share, share == A(0) ? V{} : row.exponent.z(x), moment);
+          const V more = fused_multiply_add(share, row.exponent.z(x), moment);
+          moment = share == A(0) ? moment : more;
           spread += share;
         },
         [](auto& row, auto totals) {

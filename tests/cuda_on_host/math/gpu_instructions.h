@@ -33,6 +33,10 @@ struct GpuInstructions {
     return a * b < double{a} * b ? std::nextafter(a * b, INFINITY) : a * b;
   }
 
+  static void count_or_add(float a, float b, int32_t& count, float& sum, float term) {
+    a == b ? void(++count) : void(sum += term);
+  }
+
   static float saturate(float x) { return x > 0 ? std::fmin(x, 1) : 0; }
   static float max_or_nan(float a, float b) { return (a > b) | (a != a) ? a : b; }
 };
