@@ -12,12 +12,13 @@ enum class Path { kPacked, kAlongK, kAlongN, kAlongNSpread };
 
 // See `slice_count`.
 constexpr int kMostSlicedRows = kVectorRegisters == 32 ? 8 : 4;
-constexpr int kMostSlices = 8, kLeastSliceDepth = 192;
+constexpr int kMostSlices = 8, kLeastSliceDepth = 384;
 constexpr int kLeastSlicedColumns = 256, kMostSlicedColumns = 8192;
 
 struct Scratch {
   static constexpr int kBlock = kPackedRows * (kPackedColumns + kPadding);
   static_assert(kAlongKRows * (kStreamColumns + kPadding) <= kBlock);
+  static_assert(kMostSlicedRows * (kMostSlicedColumns + kPadding) <= kBlock);
   float a[kBufferFloats];
   float b[kBufferFloats];
   float c[kBlock];
@@ -45,6 +46,12 @@ RowOrder row_order(Path path) {
 int64_t longest_span(Path path, int64_t m) {
   if (path == Path::kPacked) return kPackedSpan;
   return path == Path::kAlongK ? along_k_span(m) : along_n_span(row_order(path));
+}
+
+// Spread rows are only long streams if a block takes them whole.
+int64_t most_columns(Path path) {
+  if (path == Path::kPacked) return kPackedColumns;
+  return path == Path::kAlongNSpread ? kMostSlicedColumns : kStreamColumns;
 }
 
 void multiply_span(Path path, const Block& block) {
@@ -101,7 +108,7 @@ Grid choose_grid(const Gemm& gemm, Path path, int threads) {
   const bool is_packed = path == Path::kPacked;
   const int64_t column_unit = is_packed || path == Path::kAlongK ? kTileColumns : kSweepColumns;
   int64_t down = ceil_div<int64_t>(gemm.m, kPackedRows);
-  int64_t over = ceil_div<int64_t>(gemm.n, is_packed ? kPackedColumns : kStreamColumns);
+  int64_t over = ceil_div<int64_t>(gemm.n, most_columns(path));
   // Cut the longer side until the threads get nearly equal shares.
   for (int64_t tasks;
        tasks = gemm.batch * down * over, round_up<int64_t>(tasks, threads) * 16 > tasks * 17;) {
