@@ -132,6 +132,10 @@ class BlockTile {
     use(row_, mxops::load<Int>(static_cast<const Int*>(counts) + at_));
   }
 
+  // The outputs are committed for all the blocks at once, so one block's word is not enough.
+  template <class F>
+  void maps_fills_to_fills(F) {}
+
   template <Effort effort, class... Sources, class... Outputs, class F>
   void map(Reads<effort, Sources...>, Writes<Outputs...>, F f) {
     const auto reader = reader_for<effort, Sources...>();

@@ -182,6 +182,12 @@ class ChunkTile : public RowTile<AnOp> {
     this->hand_out(count_rows<Int>(window_), use);
   }
 
+  template <class F>
+  void maps_fills_to_fills(F holds) {
+    if (!window_.is_masked()) return;
+    results_hold_fills_ = !this->any([&](auto& row) MX_LAMBDA { return holds(row) == 0; });
+  }
+
   template <Effort effort, class... Sources, class... Outputs, class F>
   void map(Reads<effort, Sources...>, Writes<Outputs...>, F f) {
     const auto reader = Reader<A, Input, effort, Sources...>::at_chunk(window_);
@@ -191,7 +197,7 @@ class ChunkTile : public RowTile<AnOp> {
     } else {
       map_across<A>(window_, states_, reader, writer, f);
     }
-    (window_.commit_output(Outputs::kSlot), ...);
+    (window_.commit_output(Outputs::kSlot, results_hold_fills_), ...);
   }
 
   template <Is<Role::kElementOutput> Operand, class Where, class F>
@@ -212,6 +218,8 @@ class ChunkTile : public RowTile<AnOp> {
       return NoWriter{};
     }
   }
+
+  bool results_hold_fills_ = false;
 };
 
 }  // namespace mxops

@@ -187,8 +187,8 @@ Matrix Window::staged_input(int slot) {
   return buffer;
 }
 
-void Window::finish_output(int slot) {
-  if (size > 0 && masked_) fill_left_out(slot, output(slot), output(slot));
+void Window::finish_output(int slot, bool holds_fills) {
+  if (size > 0 && masked_ && !holds_fills) fill_left_out(slot, output(slot), output(slot));
   if (size > 0 && !is_addressable(slot)) {
     with_buffer_type(chunk_[slot], storage_.output, [&]<class T>(const Strided& tensor, T) {
       stage_out(tensor, lines(), lanes(), staged(slot).at<T>(0, 0), pitch_);

@@ -53,8 +53,8 @@ class Window {
   Matrix input(int slot) { return is_in_place(slot) ? in_place(slot) : staged_input(slot); }
   Matrix output(int slot) const { return is_addressable(slot) ? in_place(slot) : staged(slot); }
   // Call once the matrix from `output` is written.
-  void commit_output(int slot) {
-    if (!is_addressable(slot) || masked_ || limited_) finish_output(slot);
+  void commit_output(int slot, bool holds_fills = false) {
+    if (!is_addressable(slot) || masked_ || limited_) finish_output(slot, holds_fills);
   }
   Matrix stash() const { return staged(kStashBuffer); }
 
@@ -69,6 +69,7 @@ class Window {
   // For each row, how many leading positions take part.
   int64_t limit(int64_t row) const { return limited_ ? limits()[row] : problem.row_size; }
   void skip_row(int64_t row);
+  bool is_masked() const { return masked_; }
   bool has_limits() const { return limited_; }
   RowEnds row_ends() const { return {limited_ ? limits() : nullptr, start, size}; }
   bool takes_part(int64_t row, int64_t position) const;
@@ -118,7 +119,7 @@ class Window {
   void find_like_tiles(int64_t first_row);
   void trim_to_limits();
   Matrix staged_input(int slot);
-  void finish_output(int slot);
+  void finish_output(int slot, bool holds_fills);
   void fill_left_out(int slot, Matrix source, Matrix target);
   void fill_past_limits(int slot) const;
 

@@ -73,7 +73,7 @@ class ElementFragment {
   }
 
   template <bool /*kIsResident*/, class... Outputs, class F>
-  MX_DEVICE void map_pieces(F f) const {
+  MX_DEVICE void map_pieces(F f, bool /*f_makes_fills*/) const {
     const uint32_t inside = before(seat_.exists ? geometry_.size : 0);
     each_piece<kLight>([&](const auto& piece, int p) MX_LAMBDA {
       A results[sizeof...(Outputs)][kPacketSize];

@@ -29,7 +29,7 @@ class PacketFragment {
 
  private:
   using Mover = std::conditional_t<walk == Walk::kColumns, ColumnMover<Operands, AFormat, packets>,
-                                   RowMover<Operands, AFormat, walk, packets>>;
+                                   RowMover<Operands, AFormat, walk, packets, kEdges>>;
   using Whole = Packet<Input, kPacketSize>;
   using Single = Packet<Input, 1>;
   using Edge = Packet<float, 1>;
@@ -114,7 +114,7 @@ class PacketFragment {
 
   // What f makes of elements that were never loaded is replaced by the outputs' fills.
   template <bool kIsResident, class... Outputs, class F>
-  MX_DEVICE void map_pieces(F f) const {
+  MX_DEVICE void map_pieces(F f, bool f_makes_fills) const {
     each_edge([&](int e) MX_LAMBDA {
       if (mover_.edge(e) >= geometry_.size || !seat_.exists) return;
       float results[sizeof...(Outputs)][1];
@@ -128,7 +128,9 @@ class PacketFragment {
     // A second copy of the loop spares a test for each packet, where instructions are scarcest.
     // Columns are stored by the whole warp, which must take one branch.
     if constexpr (kIsResident && walk != Walk::kShortRows) {
-      const bool fills = walk == Walk::kColumns ? any_in_warp(is_restricted()) : is_restricted();
+      const bool fills = walk == Walk::kColumns
+                             ? any_in_warp(is_restricted())
+                             : is_restricted() && !can_spare_fills(f_makes_fills);
       fills ? map_packets<Outputs...>(f, /*fills=*/true)
             : map_packets<Outputs...>(f, /*fills=*/false);
     } else {
@@ -157,6 +159,10 @@ class PacketFragment {
   static constexpr uint32_t kIsRestricted = 1 << kEdges;  // some of the packets may take no part
 
   MX_DEVICE bool is_restricted() const { return flags_ & kIsRestricted; }
+  // A mask restricts every lane. They decide together, or the warp would run both loops.
+  MX_DEVICE bool can_spare_fills(bool f_makes_fills) const {
+    return f_makes_fills && geometry_.has(kMaskSlot) && !any_in_warp(held_ < mover_.count());
+  }
   MX_DEVICE KeptSet kept() const { return bits_as<KeptSet>(uint64_t{*kept_}); }
   MX_DEVICE bool keeps_edge(int e) const { return flags_ >> e & 1; }
   MX_DEVICE int step() const { return 1 << mover_.step_shift(); }
@@ -215,17 +221,18 @@ class PacketFragment {
   MX_DEVICE void find_kept() {
     flags_ |= kIsRestricted;
     int end = count_before(seat_.limit);
-    KeptSet set = KeptSet::first(end);
+    KeptSet set = KeptSet::first(KeptSet::kCapacity);
     if (geometry_.has(kMaskSlot)) {
       const char* const flags = mover_.find_line(kMaskSlot);
       const int64_t stride = geometry_.operand[kMaskSlot].stride;
-      set &= read_mask<kPacketSize, kPackets, walk != Walk::kColumns>(
+      set = read_mask<kPacketSize, kPackets, walk != Walk::kColumns>(
           flags + mover_.first() * stride, stride, step(), end, mover_.count());
       end = set.end() < end ? set.end() : end;
       each_edge([&](int e) MX_LAMBDA {
         if (keeps_edge(e)) flags_ ^= !load_global<uint8_t>(flags + mover_.edge(e) * stride) << e;
       });
     }
+    if (walk == Walk::kColumns || seat_.limit < geometry_.size) set &= KeptSet::first(end);
     *kept_ = bits_as<uint64_t>(set);
     if (walk != Walk::kColumns) held_ = ceil_div<unsigned>(end, kPacketSize);
   }
@@ -244,7 +251,9 @@ class PacketFragment {
   }
 
   MX_DEVICE uint32_t read_element(int slot, int position) const {
-    const int64_t offset = AGeometry::times(position, geometry_.operand[slot].stride);
+    // A walk along rows is only chosen where the first input is contiguous.
+    const int stride = slot == kFirstInputSlot ? sizeof(Input) : geometry_.operand[slot].stride;
+    const int64_t offset = AGeometry::times(position, stride);
     return load_global<typename Single::Bits>(mover_.line(slot) + offset);
   }
 

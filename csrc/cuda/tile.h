@@ -16,7 +16,7 @@ namespace mxops {
 //   enter_segment(segment)
 //   load(piece)          fetch a chunk, with the fills in place of what takes no part
 //   each_piece(f)        f(piece, its turn), for those that hold anything
-//   map_pieces(f)        the same, and it stores what f puts in a third argument
+//   map_pieces(f, ...)   the same, and it stores what f puts in a third argument
 //   position(turn, i)    where an element is within the segment
 //   holds(position)      whether this thread has that element
 //   count_kept()         how many of its elements take part
@@ -87,15 +87,20 @@ class ChunkTile : public RowTile<AnOp, typename Fragment::AGeometry> {
     use(row, merge_partials<IntegerSum<I>>(fragment_.count_kept()));
   }
 
+  template <class F>
+  MX_DEVICE void maps_fills_to_fills(F holds) {
+    op_makes_fills_ = holds(row);
+  }
+
   template <Effort effort, class... Sources, class... Outputs, class F>
   MX_DEVICE void map(Reads<effort, Sources...>, Writes<Outputs...>, F f) {
-    fragment_.template map_pieces<kIsResident, Outputs...>([&](const auto& piece, int turn,
-                                                               auto& results) MX_LAMBDA {
+    const auto compute = [&](const auto& piece, int turn, auto& results) MX_LAMBDA {
       MX_UNROLL for (int i = 0; i < kSizeOf<decltype(piece)>; ++i) {
         const Several<V, sizeof...(Outputs)> values{f(row, value_of(Sources{}, piece, turn, i)...)};
         MX_UNROLL for (int k = 0; k < int(sizeof...(Outputs)); ++k) results[k][i] = values(k);
       }
-    });
+    };
+    fragment_.template map_pieces<kIsResident, Outputs...>(compute, op_makes_fills_);
   }
 
   // It is this warp's own store that gets overwritten, so the order of the two is certain.
@@ -222,6 +227,7 @@ class ChunkTile : public RowTile<AnOp, typename Fragment::AGeometry> {
   Fragment fragment_;
   I first_position_ = 0;
   bool is_below_maximum_ = false;  // whether all of this thread's elements are
+  bool op_makes_fills_ = false;
   V stash_[keeps_stash() ? kTurns : 1][Fragment::kPacketSize];
 };
 

@@ -64,6 +64,12 @@ struct SoftmaxBase : Op<A> {
     other.raise_maxval(maxval);
     row.add(other);
   }
+
+  // The result for -inf is the output's fill, except in a row that is NaN or empty.
+  template <class Tile>
+  static MX_INLINE void spare_fills(Tile& tile) {
+    tile.maps_fills_to_fills([](auto& row) { return is_finite(row.normalizer); });
+  }
 };
 
 template <class A, Accuracy accuracy>
@@ -95,6 +101,7 @@ struct Softmax : SoftmaxBase<A, accuracy>, SoftmaxOperands {
   template <class Tile>
   MX_INLINE void map(Tile& tile) const {
     using V = typename Tile::V;
+    this->spare_fills(tile);
     if (tile.keeps_stash()) {
       map_from(tile, reads(kStash), [](const auto&, V e) MX_LAMBDA { return e; });
     } else {
@@ -221,6 +228,7 @@ struct LogSoftmax : SoftmaxBase<A, accuracy>, LogSoftmaxOperands {
     const auto from_gap = [](const auto& row, V gap) MX_LAMBDA {
       return fused_multiply_add(gap, row.exponent.to_z, row.normalizer);
     };
+    this->spare_fills(tile);
     if constexpr (StashIsFree<Tile>) {
       tile.map(reads(kStash), writes(kY), from_gap);
     } else {
