@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -39,6 +40,7 @@ GCC_FLAGS = [
     "--param=sra-max-scalarization-size-Ospeed=2048",
     "-fschedule-insns",
     "-fsched-pressure",
+    "-Wno-maybe-uninitialized",  # GCC 12 says so of its own AVX-512 intrinsics, thousands of times
 ]
 CLANG_FLAGS = ["-Wno-bitwise-conditional-parentheses", "-Wno-unused-lambda-capture"]
 # The generic tuning copies structs 16 bytes at a time, which stalls the wide loads that follow.
@@ -76,8 +78,7 @@ def cpu_extensions() -> list[Extension]:
     return [
         cpp_extension.CppExtension(
             f"torch_mxops._cpu_{isa}",
-            # The slowest come first, so that the compilers finish together.
-            sorted(files("cpu/*.cpp"), key=lambda name: not name.endswith("_ops.cpp")),
+            files("cpu/*.cpp"),
             include_dirs=[str(ROOT / "csrc")],
             depends=files("*/*.h", CPU_BINDINGS),
             define_macros=[
@@ -163,8 +164,16 @@ def cuda_extensions() -> list[Extension]:
     return [extension]
 
 
+def slowest_first(compile: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """So that the compilers finish together. setuptools would take the sources by name."""
+    return lambda sources, **options: compile(
+        sorted(sources, key=lambda name: "_ops." not in name), **options
+    )
+
+
 class Build(cpp_extension.BuildExtension):
     def build_extension(self, extension: Extension) -> None:
+        self.compiler.compile = slowest_first(self.compiler.compile)
         # The libraries share sources, so each needs its own folder of objects.
         shared: str = self.build_temp
         if extension.name.startswith("torch_mxops._cpu"):

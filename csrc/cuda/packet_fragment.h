@@ -29,7 +29,7 @@ class PacketFragment {
 
  private:
   using Mover = std::conditional_t<walk == Walk::kColumns, ColumnMover<Operands, AFormat, packets>,
-                                   RowMover<Operands, AFormat, walk, packets, kEdges>>;
+                                   RowMover<Operands, AFormat, walk, packets>>;
   using Whole = Packet<Input, kPacketSize>;
   using Single = Packet<Input, 1>;
   using Edge = Packet<float, 1>;

@@ -7,7 +7,7 @@
 
 namespace mxops {
 
-template <class Operands, class AFormat, Walk walk, int packets, int edges>
+template <class Operands, class AFormat, Walk walk, int packets>
 class RowMover {
   using AGeometry = Geometry<Operands, /*kIsLean=*/true>;
   using Input = typename AFormat::Input;
@@ -35,11 +35,9 @@ class RowMover {
     const int body = unsigned(geometry_.size - head) / kSize;
     start_ = head + seat_.lane * kSize;
     total_ = seat_.exists ? (body - seat_.lane + (1 << lane_shift()) - 1) >> lane_shift() : 0;
-    MX_UNROLL for (int e = 0; e < edges; ++e) {
-      if (edges > 1 && e >= geometry_.edges) break;
-      const int number = seat_.lane + (e << lane_shift());
-      edge_[e] = number < head ? number : number + body * kSize;
-    }
+    head_ = head;
+    skipped_ = body * kSize;
+    edge_ = nth_edge(seat_.lane);
   }
 
   // The edges come with a segment's first piece. Pieces must be taken in order, and a short row
@@ -48,7 +46,7 @@ class RowMover {
     const int passed = piece * geometry_.packets;
     first_ = start_ + (passed << step_shift());
     count_ = total_ - passed < geometry_.packets ? total_ - passed : geometry_.packets;
-    if (piece != 0) edge_[0] = geometry_.size;
+    if (piece != 0) edge_ = geometry_.size;
   }
 
   // This thread has count() packets. They start at position first(),
@@ -56,7 +54,9 @@ class RowMover {
   MX_DEVICE int first() const { return first_; }
   MX_DEVICE int count() const { return count_; }
   MX_DEVICE int step_shift() const { return lane_shift() + std::countr_zero(unsigned{kSize}); }
-  MX_DEVICE int edge(int e) const { return edge_[e]; }
+  MX_DEVICE int edge(int e) const {
+    return e == 0 ? edge_ : nth_edge(seat_.lane + (e << lane_shift()));
+  }
 
   // Where the segment starts, for an element operand and for any other.
   MX_DEVICE char* line(int slot) const { return line_[slot]; }
@@ -95,6 +95,8 @@ class RowMover {
   }
 
  private:
+  MX_DEVICE int nth_edge(int number) const { return number < head_ ? number : number + skipped_; }
+
   MX_DEVICE int lane_shift() const {
     return walk == Walk::kLongRows ? std::countr_zero(unsigned{kWarp}) : geometry_.team.lane_shift;
   }
@@ -131,7 +133,8 @@ class RowMover {
   const Seat<int>& seat_;
   char* line_[Operands::kFirstRowSlot];  // by slot
   int start_, total_;                    // first_ and count_, for the whole segment
-  int segment_, first_, count_, edge_[edges];
+  int segment_, first_, count_, edge_;
+  int head_, skipped_;  // the lengths of the head and the body
 };
 
 }  // namespace mxops
