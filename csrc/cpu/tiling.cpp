@@ -128,8 +128,10 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
   const int64_t size = std::max<int64_t>(1, problem.size[tiling.axis]);
   const int64_t rows = round_up<int64_t>(problem.size[tiling.row_axis], op.width);
   const int64_t capacity = kMaxTileBytes / op.scalar_bytes;
-  const int64_t least_rows =
-      std::min(rows, (op.is_heavy ? kMinRunBytes : kPageBytes) / op.scalar_bytes);
+  // Threads can only share a few long rows by chunks, unless the whole of them is small.
+  const int64_t least_rows = (op.is_heavy ? kMinRunBytes : kPageBytes) / op.scalar_bytes;
+  const bool fits_whole =
+      size * least_rows <= capacity || size * rows * op.scalar_bytes <= kTileBytes;
   const bool staged = problem.rows_are_innermost() || tiling.row_axis != problem.reduced;
   if (size < kShortRow && (staged || is_column_cached(problem, op, tiling))) {
     tiling.chunk_size = size;
@@ -138,7 +140,7 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     tiling.tile_rows =
         kRereadBytes /
         (tiling.in_registers ? size * op.scalar_bytes : 2 * size * op.scalar_bytes + op.row_bytes);
-  } else if (op.scans_then_maps && size * least_rows <= capacity) {
+  } else if (op.scans_then_maps && fits_whole) {
     tiling.chunk_size = size;
     const int64_t wanted =
         std::max(kRereadBytes / size / op.scalar_bytes, wanted_neighbours(problem, op));
