@@ -79,3 +79,10 @@ def test_forked_data_loader_workers():
         timeout=60,
     )
     assert torch.equal(torch.stack(list(loader)), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_long_columns_fit_each_threads_buffers(dtype):
+    for size in range(1000, 4400, 100):
+        x = torch.zeros(size, 312, dtype=dtype)
+        assert torch.allclose(mx.softmax(x, 0), x + 1 / size)

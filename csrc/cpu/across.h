@@ -114,18 +114,18 @@ MX_NOINLINE void map_across(const Window& window, const Row* states, const ARead
                             const AWriter writer, F f) {
   const int64_t rows = window.rows;
   const PrefetchPoints<A, typename AReader::Stored> starts_line(window);
-  in_steps_of<lines_to_map<AReader>()>(window.size,
-                                       [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
-                                         sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
-                                           if (count > 1 && starts_line(b)) {
-                                             MX_UNROLL for (int i = 0; i < count; ++i) {
-                                               reader.template prefetch<1>(line + count + i, at);
-                                               writer.template prefetch<1>(line + count + i, at);
-                                             }
-                                           }
-                                           map_lines<count>(reader, writer, line, at, states[b], f);
-                                         });
-                                       });
+  constexpr int lines = lines_to_map<AReader>();
+  in_steps_of<lines>(window.size, [&]<int count>(Count<count>, int64_t line) MX_LAMBDA {
+    sweep<A>(rows, [&](int64_t b, int64_t at) MX_LAMBDA {
+      if (count > 1 && starts_line(b)) {
+        MX_UNROLL for (int i = 0; i < count; ++i) {
+          reader.template prefetch<1>(line + count + i, at);
+          writer.template prefetch<1>(line + count + i, at);
+        }
+      }
+      map_lines<count>(reader, writer, line, at, states[b], f);
+    });
+  });
 }
 
 }  // namespace mxops

@@ -8,9 +8,10 @@ namespace mxops {
 
 // The vectors that a loop takes at a time.
 template <Effort effort>
-inline constexpr int kGroupAlong = effort == kRare        ? 1
-                                   : effort == kVeryHeavy ? 2
-                                                          : 4;
+constexpr int vectors_in_group() {
+  if (effort == kRare) return 1;
+  return effort == kVeryHeavy ? 2 : 4;
+}
 
 // Where a row's whole vectors end, and what is left. That rest is read as one vector that steps
 // back to end with the row.
@@ -65,7 +66,7 @@ MX_NOINLINE void reduce_along(const Window& window, Row* states, AReader reader,
   using Partial = typename Monoid::Partial;
   using Total = typename Monoid::Total;
   constexpr Effort effort = AReader::kEffort;
-  constexpr int lanes = kWidth<A>, group = kGroupAlong<effort>, step = group * lanes;
+  constexpr int lanes = kWidth<A>, group = vectors_in_group<effort>(), step = group * lanes;
   // A group is summed by itself, as a tree where the monoid allows few roundings. A run of groups
   // is then summed plainly, and runs with compensation.
   using GroupSum = Chains<Monoid, (group > 1 && Monoid::kRoundings < 16) ? 2 : 1>;
@@ -157,7 +158,7 @@ MX_NOINLINE void reduce_along(const Window& window, Row* states, AReader reader,
 template <class A, class Row, class AReader, class AWriter, class F>
 MX_NOINLINE void map_along(const Window& window, const Row* states, AReader reader, AWriter writer,
                            F f) {
-  constexpr int lanes = kWidth<A>, group = kGroupAlong<AReader::kEffort>;
+  constexpr int lanes = kWidth<A>, group = vectors_in_group<AReader::kEffort>();
   const RowEnds ends = window.row_ends();
   for (uint64_t line = 0, rows = window.rows; line < rows; ++line) {
     const Row row = spread_lane<A>(states[line / lanes], line % lanes);

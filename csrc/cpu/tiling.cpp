@@ -1,6 +1,7 @@
 #include "cpu/tiling.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/runtime.h"
 
@@ -144,7 +145,9 @@ void size_across(const Problem& problem, const OpTraits& op, int64_t max_rows, T
     tiling.chunk_size = size;
     const int64_t wanted =
         std::max(kRereadBytes / size / op.scalar_bytes, wanted_neighbours(problem, op));
-    tiling.tile_rows = std::min(wanted, capacity / size);
+    // Padding could add more than half to some other counts, and overrun the buffers.
+    const int64_t fitting = std::bit_floor(uint64_t(capacity / size));
+    tiling.tile_rows = std::min(wanted, fitting);
   } else {
     const int64_t wanted = op.is_heavy ? kGoodRunBytes / op.scalar_bytes : max_rows;
     tiling.tile_rows = std::min({rows, max_rows, wanted});
