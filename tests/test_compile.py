@@ -197,10 +197,13 @@ def test_another_release_gets_no_cached_formula(monkeypatch):
         compiled = torch.compile(lambda x: mx.softmax(x), fullgraph=True)
         return kernels_run_by(lambda: value_and_gradients(compiled, [x])) - {"softmax"}
 
+    def another_formula(dy, y, dim, kind, *rest):
+        return softmax.softmax_backward_from_input(dy, y.log(), dim, kind, False)[0]
+
     x = torch.randn(3, 4, requires_grad=True)
     with fresh_cache(), torch.compiler.config.patch(cache_key_tag="the user's own"):
         assert gradient_ops() == {"softmax_backward"}
-        monkeypatch.setattr(softmax, "_output_is_too_coarse", lambda *args: True)
+        monkeypatch.setattr(softmax, "softmax_backward", another_formula)
         assert gradient_ops() == {"softmax_backward"}, "the cache was not used"
         monkeypatch.setattr(compile_cache, "_TAG", "the next release")
         assert gradient_ops() == {"softmax_backward_from_input"}
