@@ -45,10 +45,11 @@ template <class V>
 MX_INLINE V log_of_quotient(V a, V b) {
   using A = ScalarOf<V>;
   using I = IntOf<V>;
+  using Bits = typename Lanes<V>::Unsigned;  // those of a NaN may overflow
   // The bits of a float are nearly its logarithm, so a / (b * 2^k) is between 2/3 and 3/2.
-  constexpr ScalarOf<I> half = ScalarOf<I>{1} << (kFractionBits<A> - 1);
-  const I k = (bits_as<I>(a) - bits_as<I>(b) + half) >> kFractionBits<A>;
-  const V near = bits_as<V>(bits_as<I>(b) + (k << kFractionBits<A>));
+  constexpr auto half = std::make_unsigned_t<ScalarOf<I>>{1} << (kFractionBits<A> - 1);
+  const I k = I(bits_as<Bits>(a) - bits_as<Bits>(b) + half) >> kFractionBits<A>;
+  const V near = bits_as<V>(bits_as<Bits>(b) + (Bits(k) << kFractionBits<A>));
   const V s = rough_quotient(a - near, a + near), s2 = s * s;
   const V atanh = s * atanh_series_from<0, sizeof(A) == 8 ? 11 : 4>(s2);
   return fused_multiply_add(exactly_as<V>(k), splat<V>(kLn2), atanh + atanh);
